@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
+
+.PHONY: demo install test lint benchmark
+
+demo: .venv/base-installed
+	rm -rf runs/demo
+	$(BIN)/paceline train ppo CartPole-v1 --stop-at 475 --out runs/demo
+	$(BIN)/paceline eval runs/demo/best --episodes 20
+
+install: .venv/all-installed
+
+test: lint
+	$(BIN)/pytest -n 2
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: install
+	$(BIN)/python benchmarks/speed.py
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv
+
+# The marker files let a second run work with no network.
+.venv/base-installed: pyproject.toml | $(BIN)/uv
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/all-installed: pyproject.toml | $(BIN)/uv
+	$(INSTALL) --editable ".[all]" --group dev
+	touch $@ .venv/base-installed

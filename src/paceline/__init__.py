@@ -1,0 +1,79 @@
+"""paceline: fast, readable reinforcement learning. Names load on first use, so importing this does not import JAX."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from paceline import maths as maths
+    from paceline.algorithms.base import Algorithm as Algorithm
+    from paceline.algorithms.base import Needs as Needs
+    from paceline.algorithms.base import Replayed as Replayed
+    from paceline.algorithms.dqn import DQN as DQN
+    from paceline.algorithms.ppo import PPO as PPO
+    from paceline.algorithms.sac import SAC as SAC
+    from paceline.collect.callback import Callback as Callback
+    from paceline.collect.collector import Collector as Collector
+    from paceline.collect.collector import evaluate as evaluate
+    from paceline.data.batch import Batch as Batch
+    from paceline.data.episode import Episode as Episode
+    from paceline.data.report import Report as Report
+    from paceline.data.spaces import Spaces as Spaces
+    from paceline.data.stats import Stats as Stats
+    from paceline.data.trajectory import Trajectory as Trajectory
+    from paceline.envs.check import check as check
+    from paceline.errors import PacelineError as PacelineError
+    from paceline.maths.schedules import Exponential as Exponential
+    from paceline.maths.schedules import Linear as Linear
+    from paceline.maths.schedules import Piecewise as Piecewise
+    from paceline.policy.agent import Agent as Agent
+    from paceline.policy.agent import load as load
+    from paceline.policy.policy import Policy as Policy
+    from paceline.train.evaluation import Evaluation as Evaluation
+    from paceline.train.folder import Checkpoints as Checkpoints
+    from paceline.train.learner import Learner as Learner
+    from paceline.train.loggers import Logger as Logger
+    from paceline.train.presets import preset as preset
+    from paceline.train.trainer import Trainer as Trainer
+
+__version__ = "0.1.0"
+
+_NAMES = {
+    "algorithms.base": "Algorithm Needs Replayed",
+    "algorithms.dqn": "DQN",
+    "algorithms.ppo": "PPO",
+    "algorithms.sac": "SAC",
+    "collect.callback": "Callback",
+    "collect.collector": "Collector evaluate",
+    "data.batch": "Batch",
+    "data.episode": "Episode",
+    "data.report": "Report",
+    "data.spaces": "Spaces",
+    "data.stats": "Stats",
+    "data.trajectory": "Trajectory",
+    "envs.check": "check",
+    "errors": "PacelineError",
+    "maths.schedules": "Exponential Linear Piecewise",
+    "policy.agent": "Agent load",
+    "policy.policy": "Policy",
+    "train.evaluation": "Evaluation",
+    "train.folder": "Checkpoints",
+    "train.learner": "Learner",
+    "train.loggers": "Logger",
+    "train.presets": "preset",
+    "train.trainer": "Trainer",
+}
+_MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
+
+__all__ = sorted([*_MODULES, "maths"])
+
+
+def __getattr__(name: str) -> Any:
+    if name == "maths":
+        return importlib.import_module("paceline.maths")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'paceline' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"paceline.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""One file an algorithm: settings, and pure functions of an explicit state."""

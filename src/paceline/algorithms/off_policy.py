@@ -1,0 +1,35 @@
+"""The replay settings that off-policy algorithms share."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from paceline.algorithms.base import Needs, Replayed
+from paceline.maths import Schedule
+from paceline.settings import Settings, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplaySettings(Settings):
+    """An algorithm declares again those fields whose default differs for it."""
+
+    rollout: int = setting(16, "steps of each copy in a round", at_least=1)
+    batch: int = setting(256, "rows in a gradient step", at_least=1, at_most=1_000_000)
+    updates_per_step: float = setting(1.0, "gradient steps for each environment step", above=0, at_most=1_000)
+    warmup: int = setting(1_000, "steps of random actions before the first update", at_least=0)
+    capacity: int = setting(1_000_000, "observations that replay holds", at_least=2, at_most=100_000_000)
+    n_step: int = setting(1, "rewards summed before bootstrapping", at_least=1, at_most=1_000)
+    prioritized: bool = setting(False, "replay rows more often the larger their error")
+    priority_alpha: float = setting(0.6, "how much priorities count: 0 is uniform", at_least=0, at_most=1)
+    priority_beta: float | Schedule = setting(0.4, "how much of their bias is corrected", at_least=0, at_most=1)
+
+    @property
+    def needs(self) -> Needs:
+        priorities = (self.prioritized, self.priority_alpha, self.priority_beta)
+        replayed = Replayed(self.batch, self.capacity, self.warmup, self.updates_per_step, self.n_step, *priorities)
+        return Needs(self.rollout, replayed)
+
+
+def default(name: str, value: Any) -> Any:
+    """The shared field `name` with another default."""
+    metadata = ReplaySettings.__dataclass_fields__[name].metadata
+    return setting(value, metadata["help"], **metadata["limits"])

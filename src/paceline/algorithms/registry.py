@@ -1,0 +1,58 @@
+"""Algorithms by name, and their settings as JSON."""
+
+import dataclasses
+from typing import Any
+
+from paceline.algorithms.base import Algorithm
+from paceline.algorithms.dqn import DQN
+from paceline.algorithms.ppo import PPO
+from paceline.algorithms.sac import SAC
+from paceline.envs.source import name_of
+from paceline.errors import PacelineError, refuse_unknown
+from paceline.files.plain import NotPlainError, decode, encode
+from paceline.maths import Exponential, Linear, Piecewise
+
+ALGORITHMS: dict[str, Any] = {"ppo": PPO, "dqn": DQN, "sac": SAC}
+
+
+def algorithm_class(name: str) -> Any:
+    refuse_unknown([key := str(name).strip().lower()], ALGORITHMS, "algorithm")
+    return ALGORITHMS[key]
+
+
+def require_algorithm(algorithm: Any) -> None:
+    if isinstance(algorithm, type) or not isinstance(algorithm, Algorithm):
+        raise PacelineError(f"Pass an algorithm with its settings, such as PPO(), not {algorithm!r:.80}.")
+    try:
+        hash(algorithm)
+    except TypeError as error:
+        raise PacelineError(
+            f"{name_of(algorithm)} must be hashable ({error}). Make it a frozen dataclass, with tuples for lists."
+        ) from None
+
+
+def algorithm_to_json(algorithm: Any) -> dict[str, Any]:
+    fields = dataclasses.fields(algorithm) if dataclasses.is_dataclass(algorithm) else ()
+    settings = {field.name: _setting_to_json(getattr(algorithm, field.name)) for field in fields}
+    return {"name": type(algorithm).__name__, "built_in": type(algorithm) in ALGORITHMS.values(), "settings": settings}
+
+
+def algorithm_from_json(stored: dict[str, Any], owner: str) -> Algorithm:
+    objects = [
+        value["object"] for value in stored["settings"].values() if isinstance(value, dict) and "object" in value
+    ]
+    if objects or not stored["built_in"]:
+        raise PacelineError(
+            f"{owner} used your own {(objects or [stored['name']])[0]}, and files never import code. "
+            "Pass the algorithm again: as algorithm= in Python, or with --algorithm module:name."
+        )
+    return algorithm_class(stored["name"])(**decode(stored["settings"]))
+
+
+def _setting_to_json(value: Any) -> Any:
+    if type(value) in (Linear, Exponential, Piecewise):
+        return str(value)
+    try:
+        return encode(list(value) if isinstance(value, tuple) else value)
+    except NotPlainError:
+        return {"object": name_of(value)}

@@ -1,0 +1,107 @@
+"""Soft actor-critic with a learned temperature (Haarnoja et al., 2018, "Algorithms and Applications")."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, PRNGKeyArray
+
+from paceline.algorithms.base import Update, transitions
+from paceline.algorithms.off_policy import ReplaySettings
+from paceline.algorithms.optimizer import Adam
+from paceline.data.actions import Interval
+from paceline.data.spaces import Spaces
+from paceline.data.trajectory import Trajectory
+from paceline.errors import PacelineError
+from paceline.maths import Schedule, noise
+from paceline.maths.random import generator
+from paceline.networks.heads import Architecture, Critics
+from paceline.networks.mlp import Activation
+from paceline.networks.packed import Packed
+from paceline.policy.policy import Policy
+from paceline.settings import setting
+
+
+class State(NamedTuple):
+    policy: Policy
+    critics: Packed
+    targets: Packed
+    log_temperature: Any
+    actor_optimizer: Any  # Of the temperature too.
+    critic_optimizer: Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class SAC(ReplaySettings):
+    """Off-policy, for continuous actions with bounds. The first one to try when steps are costly."""
+
+    gamma: float = setting(0.99, "discount", at_least=0, at_most=1)
+    learning_rate: float | Schedule = setting(3e-4, "Adam's step size", at_least=0)
+    hidden: tuple[int, ...] = setting((256, 256), "layer widths of the actor and of each critic", at_least=1)
+    activation: Activation = setting("relu", "activation between layers")
+    tau: float = setting(0.005, "share of the critics mixed into their targets at each update", above=0, at_most=1)
+    temperature: float = setting(1.0, "first weight of entropy against reward", above=0)
+    learn_temperature: bool = setting(True, "adjust the temperature to reach the target entropy")
+    target_entropy: float | None = setting(None, "in unit actions; none is -1 for each dimension")
+
+    @property
+    def _adam(self) -> Adam:
+        return Adam(self.learning_rate)
+
+    def init(self, spaces: Spaces, key: PRNGKeyArray) -> State:
+        part = spaces.actions.parts.get(())
+        if not (isinstance(part, Interval) and part.bounded):
+            raise PacelineError(f"SAC needs actions in a Box of floats with bounds, got {spaces.action}. Use PPO.")
+        rng, architecture = generator(key), Architecture("squashed", self.hidden, self.activation)
+        policy = Policy.of(spaces, architecture.build(spaces, rng), epsilon=0)
+        critics = Packed.of(Critics(architecture, spaces, rng, count=2))
+        log_temperature = np.float32(math.log(self.temperature))
+        optimizers = self._adam.init((policy.network, log_temperature)), self._adam.init(critics)
+        return State(policy, critics, critics, log_temperature, *optimizers)
+
+    def policy(self, state: State) -> Policy:
+        return state.policy
+
+    def update(self, state: State, trajectories: Mapping[str, Trajectory], steps: Array, key: PRNGKeyArray) -> Update:
+        # With n_step above 1, only the last step of a target earns the entropy bonus.
+        rows = transitions(trajectories["replayed"], self.gamma)
+        features, next_features = state.policy.features(rows.observation), state.policy.features(rows.next_observation)
+        dimensions, temperature = rows.action[0].size, jnp.exp(state.log_temperature)
+        target_entropy = -dimensions if self.target_entropy is None else self.target_entropy
+        actor_noise, next_noise = noise(key, (2, len(features), dimensions))
+
+        next_action, next_log_prob = state.policy.network(next_features).sample_with_log_prob(next_noise)
+        next_value = state.targets(next_features, next_action).min(0) - temperature * next_log_prob  # Eq. 3.
+        target = rows.reward + rows.discount * next_value
+
+        def critic_loss(critics: Packed) -> tuple[Array, Array]:
+            values = critics(features, rows.action)
+            return 0.5 * jnp.mean(rows.weight * ((values - target) ** 2).sum(0)), values  # Eq. 5.
+
+        (critic_error, values), gradients = jax.value_and_grad(critic_loss, has_aux=True)(state.critics)
+        critics, critic_optimizer = self._adam.step(state.critics, gradients, state.critic_optimizer, steps)
+
+        def actor_loss(actor: Packed) -> tuple[Array, Array]:
+            action, log_prob = actor(features).sample_with_log_prob(actor_noise)
+            return jnp.mean(temperature * log_prob - critics(features, action).min(0)), -log_prob.mean()  # Eq. 9.
+
+        (actor_error, entropy), gradients = jax.value_and_grad(actor_loss, has_aux=True)(state.policy.network)
+        # Eq. 18. Unlike the paper, we step in the temperature's logarithm, which keeps it positive.
+        slope = (entropy - target_entropy) * self.learn_temperature
+        (actor, log_temperature), actor_optimizer = self._adam.step(
+            (state.policy.network, state.log_temperature), (gradients, slope), state.actor_optimizer, steps
+        )
+
+        targets = optax.incremental_update(critics, state.targets, self.tau)
+        policy = replace(state.policy, network=actor)
+        losses = {"critic": critic_error, "actor": actor_error, "q": values.mean(), "entropy": entropy}
+        return (
+            State(policy, critics, targets, log_temperature, actor_optimizer, critic_optimizer),
+            losses | {"temperature": temperature},
+            jnp.abs(values - target).mean(0),
+        )

@@ -1,0 +1,1 @@
+"""Running agents in environments: the sampler, callbacks and `Collector`."""

@@ -1,0 +1,67 @@
+"""A training sampler that can be stopped at any moment and taken up again exactly."""
+
+from collections.abc import Collection
+from typing import Any
+
+from paceline.collect.sampler import BatchMode, Sample, Sampler
+from paceline.envs.copies import Copies, Info
+from paceline.errors import log
+from paceline.policy.acting import PolicyActor
+
+
+class ResumableSampler:
+    """Environments cannot be stored, so episodes in progress are played again from their generator and actions."""
+
+    def __init__(self, copies: Copies, actor: PolicyActor, batch_mode: BatchMode, seed: int) -> None:
+        self.copies, self.actor, self._sampler = copies, actor, Sampler(copies, actor, batch_mode)
+        self._sampler.seed(seed, "train")
+        self._behind = False  # Whether the environments are out of line with the books.
+
+    def mark(self) -> tuple:
+        """The point between two rounds, for `rewind`."""
+        if self._behind:
+            self.catch_up()
+        return self.copies.mark(), self._own_state()
+
+    def sample(self, steps: int) -> Sample:
+        return self._sampler.sample(steps)
+
+    def rewind(self, mark: tuple) -> None:
+        self.copies.rewind(mark[0])
+        self._restore_own(mark[1])
+
+    def state(self) -> dict[str, Any]:
+        return {"copies": self.copies.state(), "sampler": self._own_state()}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.copies.restore(state["copies"])
+        self._restore_own(state["sampler"])
+
+    def call(self, method: str, args: tuple) -> list[Any]:
+        self.mark()
+        return self.copies.call(method, args)
+
+    def catch_up(self, lost: Collection[int] = ()) -> list[list[Info] | None]:
+        """Replays the episodes in progress and gives their infos. Those that differ or are `lost` are cut."""
+        rows = self._sampler.recorder.open
+        infos = self.copies.replay(rows["observation"], rows["return"])
+        self._behind = False
+        if cut := [lane for lane, each in enumerate(infos) if each is None or lane in lost]:
+            cause = (
+                "episode.user held more than plain data" if lost else "replaying did not reproduce them, or was long"
+            )
+            log.warning(
+                f"The episodes in progress in {len(cut)} of {len(infos)} copies were cut as truncated: {cause}. "
+                "Training goes on, but will not match an unbroken run exactly."
+            )
+        for lane in cut:
+            self._sampler.abandon(lane)
+        return infos
+
+    def _own_state(self) -> tuple:
+        return self._sampler.recorder.state(), self.actor.state(), self._sampler.between_episodes.copy()
+
+    def _restore_own(self, state: tuple) -> None:
+        self._sampler.recorder.restore(state[0])
+        self.actor.restore(state[1])
+        self._sampler.between_episodes, self._behind = state[2], True

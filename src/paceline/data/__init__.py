@@ -1,0 +1,1 @@
+"""Spaces, rows, episodes and statistics. NumPy only."""

@@ -1,0 +1,43 @@
+"""What one round of training reports."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from paceline.data.stats import FrozenDict, Stats
+
+
+@dataclass(frozen=True)
+class Report:
+    """`steps`, `updates` (gradient steps) and `seconds` are the run's totals. The rest is this round's alone."""
+
+    steps: int
+    updates: int
+    seconds: float
+    collected: Stats
+    losses: Mapping[str, float]
+    evaluation: Stats | None = None
+
+    def scalars(self) -> dict[str, float]:
+        """Every figure that exists, under a flat name such as `evaluation/return_mean`."""
+        groups = {
+            "collected": self.collected.scalars() if self.collected.steps else {},
+            "losses": self.losses,
+            "evaluation": self.evaluation.scalars() if self.evaluation else {},
+        }
+        flat = {f"{group}/{name}": value for group, figures in groups.items() for name, value in figures.items()}
+        return {"steps": self.steps, "updates": self.updates, "seconds": self.seconds} | flat
+
+    def to_json(self) -> dict[str, Any]:
+        evaluation = self.evaluation and self.evaluation.to_json()
+        return vars(self) | {
+            "collected": self.collected.to_json(),
+            "losses": dict(self.losses),
+            "evaluation": evaluation,
+        }
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        evaluation = stored["evaluation"] and Stats.from_json(stored["evaluation"])
+        totals = (stored[name] for name in ("steps", "updates", "seconds"))
+        return cls(*totals, Stats.from_json(stored["collected"]), FrozenDict(stored["losses"]), evaluation)  # type: ignore[call-arg]

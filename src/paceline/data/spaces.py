@@ -1,0 +1,93 @@
+"""An observation space and an action space: compared, hashed and stored together."""
+
+import json
+from typing import Any, Self
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+
+from paceline.data.actions import Actions
+from paceline.data.layout import Layout
+from paceline.errors import PacelineError
+from paceline.files.plain import decode, encode
+
+
+class Spaces:
+    """`observation` and `action` are Gymnasium's spaces; `observations` and `actions` lay their values out."""
+
+    def __init__(self, observation: Space, action: Space) -> None:
+        self.observation, self.action = observation, action
+        self.observations, self.actions = Layout(observation, "observation"), Actions(action)
+        self._text = json.dumps(self.to_json())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Spaces) and self._text == other._text
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+    def __repr__(self) -> str:
+        return f"Spaces({self.observation}, {self.action})"
+
+    def to_json(self) -> dict[str, Any]:
+        return encode({"observation": _describe(self.observation), "action": _describe(self.action)})
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        return cls(_build(decode(stored["observation"])), _build(decode(stored["action"])))
+
+    def require_match(self, other: "Spaces", owner: str, other_owner: str) -> None:
+        """Refuses spaces that a policy for these would misread. An observation's bounds do not matter to it."""
+        for kind, bounds in (("observation", False), ("action", True)):
+            ours, theirs = getattr(self, kind), getattr(other, kind)
+            if _meaning(_describe(ours), bounds) != _meaning(_describe(theirs), bounds):
+                raise PacelineError(
+                    f"{owner} has the {kind} space {ours}, but {other_owner} has {theirs}. "
+                    "Use an environment with the same spaces."
+                )
+
+
+def _describe(space: Space) -> dict[str, Any]:
+    if isinstance(space, Dict):
+        return {"kind": "Dict", "parts": [[key, _describe(space[key])] for key in sorted(space.spaces)]}
+    if isinstance(space, Tuple):
+        return {"kind": "Tuple", "parts": [[index, _describe(part)] for index, part in enumerate(space)]}
+    common = {"shape": [int(size) for size in space.shape or ()], "dtype": np.dtype(space.dtype).name}
+    if isinstance(space, Box):
+        return {"kind": "Box", "low": _bound(space.low), "high": _bound(space.high)} | common
+    if isinstance(space, Discrete):
+        return {"kind": "Discrete", "n": int(space.n), "start": int(space.start)} | common
+    if isinstance(space, MultiDiscrete):
+        return {"kind": "MultiDiscrete", "n": space.nvec.tolist(), "start": space.start.tolist()} | common
+    return {"kind": "MultiBinary"} | common
+
+
+def _bound(values: np.ndarray) -> Any:
+    return values.flat[0].item() if (values == values.flat[0]).all() else values.tolist()
+
+
+def _build(stored: dict[str, Any]) -> Space:
+    match stored["kind"]:
+        case "Dict":
+            return Dict({key: _build(part) for key, part in stored["parts"]})
+        case "Tuple":
+            return Tuple([_build(part) for _, part in stored["parts"]])
+        case "Box":
+            low, high = (np.full(stored["shape"], stored[end], stored["dtype"]) for end in ("low", "high"))
+            return Box(low, high, dtype=stored["dtype"])
+        case "Discrete":
+            return Discrete(stored["n"], start=stored["start"], dtype=stored["dtype"])
+        case "MultiDiscrete":
+            return MultiDiscrete(stored["n"], stored["dtype"], start=stored["start"])
+    return MultiBinary(stored["shape"])
+
+
+def _meaning(stored: dict[str, Any], bounds: bool) -> Any:
+    if "parts" in stored:
+        return [(key, _meaning(part, bounds)) for key, part in stored["parts"]]
+    if stored["kind"] != "Box":
+        return stored | {"dtype": None}
+    with np.errstate(over="ignore"):
+        ends = [np.float32(stored[end]).tolist() for end in ("low", "high") if bounds]
+    return stored["shape"], np.dtype(stored["dtype"]).kind, ends

@@ -1,0 +1,50 @@
+"""Rows as `[time, lane]` arrays: what algorithms learn from."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from paceline.data.layout import Tree
+from paceline.data.spaces import Spaces
+
+
+class Trajectory(NamedTuple):
+    """One row for each action. A lane is one agent of one environment copy, or one draw from replay."""
+
+    observation: Tree
+    action: Tree  # In the policy's units: in [-1, 1] before clipping, or choices counted from 0.
+    reward: Any
+    next_observation: Tree  # At an episode's end, its final observation and never the next reset's.
+    first: Any  # The row does not follow on from the one before it.
+    terminated: Any
+    truncated: Any
+    valid: Any  # False for padding, which comes after a lane's rows. Every reduction is masked by it.
+    weight: Any = None  # From prioritised replay: each lane's importance weight.
+
+
+def arrange(rows: np.ndarray, lanes: int, time: int) -> tuple[np.ndarray, np.ndarray]:
+    """The recorder's rows as a `[time, lane]` grid, padded at the end of each lane, and which cells are real.
+
+    `time` doubles until the longest lane fits, so that compiled code meets few shapes.
+    """
+    order = np.argsort(rows["lane"], kind="stable")
+    counts = np.bincount(rows["lane"], minlength=lanes)
+    while time < counts.max():
+        time *= 2
+    valid = np.arange(time)[:, None] < counts
+    grid = np.zeros((time, lanes), rows.dtype)
+    grid.T[valid.T] = rows[order]
+    return grid, valid
+
+
+def to_trajectory(grid: np.ndarray, valid: np.ndarray, spaces: Spaces) -> Trajectory:
+    return Trajectory(
+        spaces.observations.tree(grid["observation"]),
+        spaces.actions.unit_tree(grid["unit_action"]),
+        grid["reward"].astype(np.float32),
+        spaces.observations.tree(grid["next_observation"]),
+        grid["t"] == 0,
+        grid["terminated"].copy(),
+        grid["truncated"].copy(),
+        valid,
+    )

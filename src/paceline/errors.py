@@ -1,0 +1,23 @@
+"""The error raised for a mistake that the user can fix, and the log for what they should know."""
+
+import difflib
+import logging
+from collections.abc import Collection, Iterable
+
+log = logging.getLogger("paceline")
+
+
+class PacelineError(ValueError):
+    """Bad input. The message names the cause and the fix."""
+
+
+def suggest(name: object, known: Collection[str]) -> str:
+    """A sentence that offers the known name nearest to a wrong one, or else lists them all."""
+    nearest = difflib.get_close_matches(str(name).lower(), known, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(known)}."
+
+
+def refuse_unknown(names: Iterable[object], known: Collection[str], kind: str) -> None:
+    for name in names:
+        if not isinstance(name, str) or name not in known:
+            raise PacelineError(f"Unknown {kind} {name!r}. {suggest(name, known)}")

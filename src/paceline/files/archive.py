@@ -1,0 +1,85 @@
+"""One safetensors file that holds arrays, a JSON header, a format version and a checksum."""
+
+import json
+import os
+import uuid
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from paceline.errors import PacelineError
+from paceline.files.plain import Arrays
+
+FORMAT_VERSIONS = {"policy": 1, "checkpoint": 1, "run": 1}
+PARTIAL = ".partial"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a file to write, which then takes the place of `path` in one step. On any failure `path` is untouched."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, SafetensorError) as error:
+        raise PacelineError(
+            f"Could not write {path}: {error}. What was there is unchanged; check the path and the free space."
+        ) from error
+    finally:
+        if partial.exists():
+            partial.unlink()
+
+
+def write_archive(path: Path, kind: str, header: Any, arrays: Arrays) -> None:
+    arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    text = json.dumps(header, allow_nan=False)
+    metadata = {"paceline": kind, "version": str(FORMAT_VERSIONS[kind]), "header": text}
+    with replacing(path) as partial:
+        save_file(arrays, partial, metadata | {"crc32": _checksum(text, arrays)})
+
+
+def read_archive(path: Path, kind: str) -> tuple[Any, Arrays]:
+    if not path.is_file():
+        raise PacelineError(f"There is no {kind} file at {path}. Check the path.")
+    damaged = f"{path} is damaged, or is not a paceline {kind} ({{}}). Use another copy of it."
+    try:
+        with safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            if (found := metadata.get("paceline")) != kind:
+                what = f"a paceline {found}" if found else "a safetensors file from another program"
+                raise PacelineError(f"{path} is {what}, not a paceline {kind}. Check the path.")
+            refuse_newer(path, kind, int(metadata["version"]))
+            arrays = file.get_tensors()
+            text, checksum = metadata["header"], metadata["crc32"]
+    except PacelineError:
+        raise
+    except (SafetensorError, OSError, KeyError, ValueError, TypeError) as error:
+        raise PacelineError(damaged.format(error)) from error
+    if _checksum(text, arrays) != checksum:
+        raise PacelineError(damaged.format("its checksum does not match"))
+    return json.loads(text), arrays
+
+
+def refuse_newer(path: Path, kind: str, version: int) -> None:
+    if version > FORMAT_VERSIONS[kind]:
+        raise PacelineError(
+            f"{path} has {kind} format {version}, which is newer than format {FORMAT_VERSIONS[kind]} "
+            "that this paceline reads. Upgrade paceline."
+        )
+
+
+def _checksum(text: str, arrays: Arrays) -> str:
+    crc = zlib.crc32(text.encode())
+    for name, array in sorted(arrays.items()):
+        crc = zlib.crc32(f"{name}{array.dtype}{array.shape}".encode(), crc)
+        crc = zlib.crc32(array.reshape(-1).view(np.uint8).data, crc)
+    return f"{crc:08x}"

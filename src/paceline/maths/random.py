@@ -1,0 +1,25 @@
+"""Random keys and noise. Philox counts its way through a stream, and compiles several times faster than Threefry."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+
+def key_bits(streams: list[int]) -> np.ndarray:
+    """Each 64-bit stream as the two words of a key."""
+    return np.array(streams, "<u8").view("<u4").reshape(-1, 2)
+
+
+def as_key(bits: Array | np.ndarray) -> PRNGKeyArray:
+    return jax.random.wrap_key_data(bits, impl="philox4x32")  # type: ignore[arg-type]
+
+
+def noise(key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
+    """Uniform numbers strictly between 0 and 1, which distributions turn into samples."""
+    return jax.random.uniform(key, shape, jnp.float32) + np.float32(2**-24)
+
+
+def generator(key: PRNGKeyArray) -> np.random.Generator:
+    """For drawing initial weights with NumPy, which has nothing to compile."""
+    return np.random.default_rng(np.asarray(jax.random.key_data(key)))

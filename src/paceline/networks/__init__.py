@@ -1,0 +1,1 @@
+"""Networks built from spaces, and their weights as flat vectors."""

@@ -1,0 +1,69 @@
+"""The fully connected network."""
+
+import math
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any, Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from paceline.errors import PacelineError
+
+Activation = Literal["tanh", "relu", "elu", "gelu", "silu"]
+
+MOST_WEIGHTS = 500_000_000
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "tanh": jnp.tanh,
+    "relu": jax.nn.relu,
+    "elu": jax.nn.elu,
+    "gelu": jax.nn.gelu,
+    "silu": jax.nn.silu,
+}
+
+
+class MLP(eqx.Module):
+    """Takes a whole batch at once.
+
+    With an `output_gain`, weights start orthogonal, as policy gradients prefer. Otherwise they are uniform within
+    ±1/sqrt(inputs), as value-based methods prefer.
+    """
+
+    weights: list[Any]
+    biases: list[Any]
+    activation: Activation = eqx.field(static=True)
+
+    def __init__(
+        self, sizes: tuple[int, ...], activation: Activation, rng: np.random.Generator, output_gain: float | None = None
+    ) -> None:
+        shapes = list(pairwise(sizes))
+        if (count := sum(map(math.prod, shapes))) > MOST_WEIGHTS:
+            raise PacelineError(
+                f"Layers of {sizes} have {count:,} weights; the limit is {MOST_WEIGHTS:,}. Lower hidden."
+            )
+        if output_gain is None:
+            self.weights = [_uniform(rng, shape, shape[0]) for shape in shapes]
+            self.biases = [_uniform(rng, shape[1:], shape[0]) for shape in shapes]
+        else:
+            gains = [math.sqrt(2)] * (len(shapes) - 1) + [output_gain]
+            self.weights = [gain * _orthogonal(rng, shape) for gain, shape in zip(gains, shapes, strict=True)]
+            self.biases = [np.zeros(shape[1], np.float32) for shape in shapes]
+        self.activation = activation
+
+    def __call__(self, x: Float[Array, "batch inputs"]) -> Float[Array, "batch outputs"]:
+        for weight, bias in zip(self.weights[:-1], self.biases[:-1], strict=True):
+            x = _ACTIVATIONS[self.activation](x @ weight + bias)
+        return x @ self.weights[-1] + self.biases[-1]
+
+
+def _uniform(rng: np.random.Generator, shape: tuple[int, ...], inputs: int) -> np.ndarray:
+    return (rng.uniform(-1, 1, shape) / math.sqrt(inputs)).astype(np.float32)
+
+
+def _orthogonal(rng: np.random.Generator, shape: tuple[int, int]) -> np.ndarray:
+    q, r = np.linalg.qr(rng.standard_normal((max(shape), min(shape))))
+    q *= np.sign(np.diag(r))
+    return (q if shape[0] >= shape[1] else q.T).astype(np.float32)

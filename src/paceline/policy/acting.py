@@ -1,0 +1,89 @@
+"""Runs a policy for many lanes, one compiled call a step. It holds each lane's carry and random stream."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from paceline.data.layout import Tree
+from paceline.data.recorder import Lanes
+from paceline.maths.random import as_key, key_bits, noise
+from paceline.policy.policy import Carry, Policy
+
+
+class PolicyActor:
+    def __init__(self, policy: Policy, lanes: int, *, explore: bool) -> None:
+        self.lanes, self.explore = lanes, explore
+        self._observations, self._actions = policy.spaces.observations, policy.spaces.actions
+        self._carry = policy.initial_carry(lanes)
+        self._starting = np.ones(lanes, bool)
+        self.set_policy(policy)
+        self.seed([0] * lanes)
+
+    def set_policy(self, policy: Policy) -> None:
+        self._leaves, structure = jax.tree.flatten(policy)
+        self._act = _compiled(structure, self.explore)
+
+    def set_weights(self, leaves: list[Any]) -> None:
+        """New leaves for the policy that it has."""
+        self._leaves = leaves
+
+    def seed(self, streams: list[int]) -> None:
+        self._keys = key_bits(streams)
+        self._counters = self._keys.view("<u8")[:, 0]
+
+    def reset_episode(self, lane: int) -> None:
+        self._starting[lane] = True
+
+    def act(self, observations: np.ndarray, lanes: Lanes) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Given every lane's observation: the action, unit action and log-probability for `lanes`."""
+        memory = None
+        if self._carry is not None:
+            acting = np.zeros(self.lanes, bool)
+            acting[lanes] = True
+            memory = (self._carry, self._starting, acting)
+            self._starting = self._starting & ~acting
+        # Idle lanes are computed too and dropped, so that there is one shape to compile.
+        chosen, log_prob, self._carry = self._act(
+            self._leaves, self._observations.tree(observations), self._keys, memory
+        )
+        action, unit = self._actions.from_policy(chosen)
+        log_prob = np.asarray(log_prob)
+        self._counters[lanes] += 1
+        return action[lanes], unit[lanes], log_prob[lanes]
+
+    def state(self) -> list[Any]:
+        return [self._keys.copy(), self._starting.copy(), *jax.tree.leaves(self._carry)]
+
+    def restore(self, state: list[Any]) -> None:
+        self._keys[:], self._starting[:], *carry = state
+        self._carry = jax.tree.unflatten(jax.tree.structure(self._carry), carry)
+
+
+def where_lanes(mask: Any, chosen: Carry, other: Carry) -> Carry:
+    return jax.tree.map(lambda a, b: jnp.where(mask.reshape(-1, *[1] * (a.ndim - 1)), a, b), chosen, other)
+
+
+@lru_cache(maxsize=128)
+def _compiled(structure: Any, explore: bool) -> Callable[..., Any]:
+    """Takes the policy as a flat list, which costs far less to pass at every step than its pytree."""
+
+    def act(leaves: list[Any], observation: Tree, keys: Any, memory: Any) -> tuple[Tree, Any, Carry]:
+        policy: Policy = jax.tree.unflatten(structure, leaves)
+        if memory is None:
+            distribution, carry = policy.step(observation, None)
+        else:
+            before, starting, acting = memory
+            distribution, carry = policy.step(
+                observation, where_lanes(starting, policy.initial_carry(len(keys)), before)
+            )
+            carry = where_lanes(acting, carry, before)
+        if not explore:
+            return distribution.mode(), jnp.zeros(len(keys), jnp.float32), carry
+        action = distribution.sample(jax.vmap(lambda bits: noise(as_key(bits), (distribution.noise_size,)))(keys))
+        return action, policy.log_prob(distribution, action), carry
+
+    return jax.jit(act)

@@ -1,0 +1,1 @@
+"""Replay that lives on the device, as pure functions that run inside the compiled round."""

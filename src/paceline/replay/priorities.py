@@ -1,0 +1,40 @@
+"""A sum tree for prioritised replay (Schaul et al., 2016)."""
+
+from typing import Any, NamedTuple, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+# Wide nodes make a shallow tree, and each level is a few vector operations for the whole batch.
+FAN_OUT = 16
+
+
+class SumTree(NamedTuple):
+    levels: tuple[Any, ...]  # Leaves first. Each is [node, child].
+
+    @classmethod
+    def start(cls, size: int) -> Self:
+        levels: list[np.ndarray] = []
+        while not levels or size > 1:
+            size = -(-size // FAN_OUT)
+            levels.append(np.zeros((size, FAN_OUT), np.float32))
+        return cls(tuple(levels))
+
+    def set(self, index: Int[Array, " row"], mass: Float[Array, " row"]) -> "SumTree":
+        levels = []
+        for level in self.levels:
+            index, child = index // FAN_OUT, index % FAN_OUT
+            levels.append(level.at[index, child].set(mass))
+            mass = levels[-1][index].sum(1)  # Summed afresh, so that rounding errors cannot build up.
+        return SumTree(tuple(levels))
+
+    def draw(self, noise: Float[Array, "level row"]) -> tuple[Int[Array, " row"], Float[Array, " row"]]:
+        """Leaves in proportion to their mass, and that mass. An empty leaf is never drawn, whatever the noise."""
+        index, children = jnp.zeros(noise.shape[1], jnp.int32), np.arange(FAN_OUT, dtype=np.int32)
+        for level, point in zip(reversed(self.levels), noise, strict=True):
+            masses = level[index]
+            before = jnp.where(children[:, None] > children, masses[:, None, :], 0).sum(2)
+            reached = (masses > 0) & (before <= (point * masses.sum(1))[:, None])
+            index = index * FAN_OUT + jnp.where(reached, children, 0).max(1)
+        return index, self.levels[0][index // FAN_OUT, index % FAN_OUT]

@@ -1,0 +1,148 @@
+"""Replay as a ring for each lane, holding each observation once.
+
+A row points to the slot of its observation, and its next observation is in the slot after. So an episode's final
+observation takes a slot of its own, and a row is dropped when its slot is needed again.
+"""
+
+import os
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from paceline.data.layout import Tree
+from paceline.data.spaces import Spaces
+from paceline.data.trajectory import Trajectory
+from paceline.errors import PacelineError
+from paceline.maths.random import noise
+from paceline.replay.priorities import SumTree
+
+# A row's slot and flags share one integer: each array costs time at every call.
+_FIRST, _TERMINATED, _TRUNCATED, _SLOT = 1, 2, 4, 8
+
+
+class Priorities(NamedTuple):
+    tree: SumTree  # Of priority ** alpha, by row * lanes + lane.
+    largest: Any  # The largest of those so far, which a new row gets.
+
+
+class Replay(NamedTuple):
+    observation: Tree  # [slot, lane, ...]
+    action: Tree  # [row, lane, ...]
+    reward: Any
+    marks: Any
+    cursors: Any  # For each lane: the next row to write, the rows held, and the newest slot.
+    priorities: Priorities | None
+
+    @classmethod
+    def start(cls, spaces: Spaces, lanes: int, capacity: int, prioritized: bool) -> Self:
+        shape = (capacity // lanes + 1, lanes)
+        observation = spaces.observations.tree(spaces.observations.zeros(1))
+        action = spaces.actions.unit_tree(np.zeros(1, spaces.actions.unit_dtype))
+        columns = (observation, action, np.zeros(1, np.float32), np.zeros(1, np.int32))
+        _require_memory(capacity, sum(leaf.nbytes for leaf in jax.tree.leaves(columns)))
+        stores = jax.tree.map(lambda leaf: np.zeros(shape + leaf.shape[1:], leaf.dtype), columns)
+        priorities = Priorities(SumTree.start(shape[0] * lanes), np.ones((), np.float32)) if prioritized else None
+        return cls(*stores, np.zeros((3, lanes), np.int32), priorities)  # type: ignore[call-arg]
+
+    def add(self, trajectory: Trajectory) -> "Replay":
+        return jax.lax.scan(lambda replay, row: (replay._add_row(row), None), self, trajectory)[0]
+
+    def sample(self, key: PRNGKeyArray, batch: int, length: int, beta: Any = 1.0) -> tuple[Trajectory, Array]:
+        """`batch` runs of up to `length` consecutive rows as `[length, batch]`, and where they start."""
+        size, lanes = self.reward.shape
+        cursor, held, _ = self.cursors
+        weight = None
+        if self.priorities is None:
+            ends = jnp.cumsum(held)
+            nth = (jax.random.bits(key, (batch,), jnp.uint32) % ends[-1].astype(jnp.uint32)).astype(jnp.int32)
+            lane = jnp.searchsorted(ends, nth, side="right", method="compare_all" if lanes <= 64 else "scan_unrolled")
+            row = (cursor[lane] - ends[lane] + nth) % size
+        else:
+            index, mass = self.priorities.tree.draw(noise(key, (len(self.priorities.tree.levels), batch)))
+            row, lane = index // lanes, index % lanes
+            # Unlike the paper, weights are scaled by the largest in the batch, not in the whole replay.
+            weight = (mass.min() / mass) ** beta
+
+        ahead = np.arange(length, dtype=np.int32)[:, None]
+        rows = (row + ahead) % size
+        marks = self.marks[rows, lane]
+        first, slot = (marks & _FIRST) > 0, marks // _SLOT
+        written = ahead < (cursor[lane] - row) % size
+        trajectory = Trajectory(
+            _take(self.observation, slot, lane),
+            _take(self.action, rows, lane),
+            self.reward[rows, lane],
+            _take(self.observation, (slot + 1) % size, lane),
+            first,
+            (marks & _TERMINATED) > 0,
+            (marks & _TRUNCATED) > 0,
+            written & (jnp.cumsum(first & (ahead > 0), axis=0) == 0),
+            weight,
+        )
+        return trajectory, row * lanes + lane
+
+    def prioritize(self, index: Int[Array, " batch"], errors: Float[Array, " batch"], alpha: float) -> "Replay":
+        if self.priorities is None:
+            return self
+        mass = (jnp.abs(errors) + 1e-6) ** alpha  # A row with no error can still be drawn.
+        tree, largest = self.priorities
+        return self._replace(priorities=Priorities(tree.set(index, mass), jnp.maximum(largest, mass.max())))
+
+    def _add_row(self, row: Trajectory) -> "Replay":
+        size, lanes = self.reward.shape
+        lane = np.arange(lanes, dtype=np.int32)
+        cursor, held, newest = self.cursors
+        # A callback's transform can part a row from the one before it, so `first` alone is not enough.
+        same = jax.tree.map(_rows_equal, _take(self.observation, newest, lane), row.observation)
+        first = row.first | (held == 0) | ~jax.tree.reduce(jnp.logical_and, same)
+        slot = (newest + first) % size
+        next_slot = (slot + 1) % size
+
+        oldest = (cursor - held + np.array([[0], [1]], np.int32)) % size
+        overwritten = (self.marks[oldest, lane] // _SLOT - newest - 1) % size <= first
+        dropped = overwritten & row.valid & (np.array([[0], [1]]) < held)
+
+        def put(stores: Tree, index: Array, values: Tree) -> Tree:
+            index = jnp.where(row.valid, index, size)  # Padding is written past the end, which drops it.
+            return jax.tree.map(lambda store, value: store.at[index, lane].set(value, mode="drop"), stores, values)
+
+        priorities = self.priorities
+        if priorities is not None:
+            tree, largest = priorities
+            # The row at the cursor is always empty, so a lane that drops nothing can clear that one.
+            cleared = (jnp.where(dropped, oldest, cursor) * lanes + lane).ravel()
+            tree = tree.set(cleared, jnp.zeros(2 * lanes, jnp.float32))
+            tree = tree.set(cursor * lanes + lane, jnp.where(row.valid, largest, 0))
+            priorities = Priorities(tree, largest)
+        marks = slot * _SLOT + first * _FIRST + row.terminated * _TERMINATED + row.truncated * _TRUNCATED
+        pair = jax.tree.map(lambda *both: jnp.stack(both), row.observation, row.next_observation)
+        moved = jnp.stack([(cursor + 1) % size, held + 1 - dropped.sum(0), next_slot]).astype(jnp.int32)
+        return Replay(
+            put(self.observation, jnp.stack([slot, next_slot]), pair),
+            put(self.action, cursor, row.action),
+            put(self.reward, cursor, row.reward),
+            put(self.marks, cursor, marks.astype(jnp.int32)),
+            jnp.where(row.valid, moved, self.cursors),
+            priorities,
+        )
+
+
+def _take(stores: Tree, index: Any, lane: Any) -> Tree:
+    return jax.tree.map(lambda store: store[index, lane], stores)
+
+
+def _rows_equal(a: Array, b: Array) -> Array:
+    return (a == b).reshape(len(a), -1).all(1)
+
+
+def _require_memory(capacity: int, row_bytes: int) -> None:
+    # A checkpoint holds a second copy while it is read.
+    available = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
+    if capacity * row_bytes > available:
+        raise PacelineError(
+            f"A replay of capacity {capacity:,} needs {capacity * row_bytes / 1e9:.1f} GB, which is over half of "
+            f"this machine's memory. Set capacity to {available // row_bytes:,} or less."
+        )

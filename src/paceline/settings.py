@@ -1,0 +1,119 @@
+"""Frozen settings that check themselves. Python calls, flags and config files all pass through here."""
+
+import dataclasses
+import math
+import numbers
+import operator
+import re
+import types
+import typing
+from collections.abc import Iterable
+from decimal import Decimal, InvalidOperation
+from functools import cache
+from typing import Any, Literal, Self
+
+from paceline.errors import PacelineError, refuse_unknown
+
+_LIMITS = {"at_least": operator.ge, "at_most": operator.le, "above": operator.gt, "below": operator.lt}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_WORDS = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text", type(None): "none"}
+
+
+def setting(default: Any, help: str, **limits: float) -> Any:
+    """A dataclass field with its line of help and its limits: `at_least`, `at_most`, `above`, `below`.
+
+    A default of `...` makes the field required.
+    """
+    default = dataclasses.MISSING if default is ... else default
+    return dataclasses.field(default=default, metadata={"help": help, "limits": limits})
+
+
+class Settings:
+    """Base of frozen dataclasses whose fields are converted to their annotated types and held to their limits."""
+
+    __dataclass_fields__: typing.ClassVar[dict[str, dataclasses.Field]]
+
+    def __new__(cls, *_: Any, **values: Any) -> Self:
+        refuse_unknown(values, cls.__dataclass_fields__, f"{cls.__name__} setting")
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            label, hint = f"{type(self).__name__}'s {field.name}", hints(type(self))[field.name]
+            value = checked(label, getattr(self, field.name), hint, **field.metadata.get("limits", {}))
+            object.__setattr__(self, field.name, value)
+
+
+@cache
+def hints(cls: type) -> dict[str, Any]:
+    return typing.get_type_hints(cls)
+
+
+def checked(label: str, value: Any, hint: Any, **limits: float) -> Any:
+    """`value` as the type `hint`, which may be spelt as text, within `limits`."""
+    try:
+        converted = _convert(value, hint)
+    except PacelineError as error:
+        raise PacelineError(f"{label}: {error}") from None
+    except (TypeError, ValueError, KeyError, InvalidOperation, OverflowError):
+        raise PacelineError(f"{label} must be {_describe(hint)}, got {value!r}.") from None
+    for number in _numbers_in(converted):
+        if not all(_LIMITS[word](number, limit) for word, limit in limits.items()):
+            wanted = " and ".join(f"{word.replace('_', ' ')} {limit:,}" for word, limit in limits.items())
+            raise PacelineError(f"{label} must be {wanted}, got {value}.")
+    return converted
+
+
+def _convert(value: Any, hint: Any) -> Any:
+    origin, options = typing.get_origin(hint), typing.get_args(hint)
+    word = value.strip().lower() if isinstance(value, str) else None
+    if origin in (types.UnionType, typing.Union):
+        if type(None) in options and (value is None or word in ("none", "null")):
+            return None
+        *others, last = (option for option in options if option is not type(None))
+        for option in others:
+            try:
+                return _convert(value, option)
+            except (TypeError, ValueError, KeyError, InvalidOperation):
+                continue
+        return _convert(value, last)
+    if origin is Literal:
+        return {option: option for option in options}[word and word.replace("-", "_")]
+    if origin is tuple:
+        items = re.findall(r"[^\s,\[\]()]+", value) if isinstance(value, str) else value
+        return tuple(_convert(item, options[0]) for item in (items if isinstance(items, Iterable) else [items]))
+    if hint is bool:
+        return _BOOLEANS[str(value).strip().lower()]
+    if hint in (int, float):
+        return _number(value, hint)
+    if hint is str and not isinstance(value, str):
+        raise TypeError
+    if hasattr(hint, "parse") and not isinstance(value, hint):
+        return hint.parse(value)
+    return value
+
+
+def _number(value: Any, kind: type) -> Any:
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Real) or not math.isfinite(float(value)):
+        raise TypeError
+    if kind is float:
+        return float(value)
+    exact = Decimal(str(value))  # A float would round a long seed.
+    if exact != exact.to_integral_value():
+        raise TypeError
+    return int(exact)
+
+
+def _numbers_in(value: Any) -> list[float]:
+    if isinstance(value, tuple):
+        return [number for item in value for number in _numbers_in(item)]
+    return [value] if isinstance(value, int | float) else list(getattr(value, "extremes", ()))
+
+
+def _describe(hint: Any) -> str:
+    origin, options = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Literal:
+        return " or ".join(map(repr, options))
+    if origin is tuple:
+        return f"a list, each item {_describe(options[0])}"
+    return " or ".join(map(_describe, options)) if options else _WORDS.get(hint) or hint.DESCRIPTION

@@ -1,0 +1,1 @@
+"""The round, and all that surrounds it: evaluation, checkpoints and loggers."""

@@ -1,0 +1,78 @@
+"""Learning inside a loop that the user owns."""
+
+import time
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+
+from paceline.algorithms.base import Algorithm
+from paceline.algorithms.registry import require_algorithm
+from paceline.data.layout import MisfitError, pack_reward
+from paceline.data.recorder import Recorder
+from paceline.data.report import Report
+from paceline.data.seeds import stream
+from paceline.data.spaces import Spaces
+from paceline.data.stats import Stats
+from paceline.errors import PacelineError
+from paceline.policy.agent import Agent
+from paceline.settings import checked
+from paceline.train.learning import Learning
+
+_LANE = slice(None)
+
+
+class Learner:
+    """Call `act` and `observe` in turn. It learns after every `rollout` steps."""
+
+    def __init__(self, algorithm: Algorithm, observation_space: Space, action_space: Space, seed: int = 0) -> None:
+        require_algorithm(algorithm)
+        self._seed, self._spaces = checked("seed", seed, int, at_least=0), Spaces(observation_space, action_space)
+        self._learning = Learning(algorithm, self._spaces, 1, self._seed)
+        self._learning.actor.seed([stream(self._seed, "train act", 0)])
+        self._recorder, self._observation = Recorder(self._spaces, 1), self._spaces.observations.zeros(1)
+        self._in_episode = self._acted = False
+        self._steps, self._started = 0, time.perf_counter()
+
+    @property
+    def agent(self) -> Agent:
+        """A snapshot of the policy as it is now."""
+        return Agent(self._learning.policy, {"steps": self._learning.steps}, seed=self._seed)
+
+    def act(self, observation: Any) -> Any:
+        """An exploring action. An observation other than the one last observed starts a new episode."""
+        if self._acted:
+            raise PacelineError("act was called twice. Call observe after each action, or reset_episode to drop it.")
+        self._read(observation, 0)
+        actor, recorder = self._learning.actor, self._recorder
+        if not (self._in_episode and np.array_equal(self._observation, recorder.open["observation"])):
+            actor.reset_episode(0)
+            recorder.started(0, self._observation[0])
+        action, unit_action, log_prob = actor.act(self._observation, _LANE)
+        recorder.acted(_LANE, action, unit_action, log_prob)
+        self._in_episode = self._acted = True
+        return self._spaces.actions.unpack(action[0])
+
+    def observe(self, reward: float, observation: Any, terminated: bool, truncated: bool) -> Report | None:
+        """What the last action led to. Gives a report if this step completed a round."""
+        if not self._acted:
+            raise PacelineError("observe needs an action to follow. Call act first.")
+        reward, flags = self._read(observation, reward), ([bool(terminated)], [bool(truncated)])
+        self._in_episode = not self._recorder.observed(_LANE, reward, self._observation, *flags)
+        self._acted, self._steps = False, self._steps + 1
+        if self._steps % self._learning.round_steps:
+            return None
+        rows, returns, lengths = self._recorder.take()
+        losses, seconds = self._learning.learn(rows), time.perf_counter() - self._started
+        return Report(self._steps, self._learning.updates, seconds, Stats.of(len(rows), returns, lengths), losses)
+
+    def reset_episode(self) -> None:
+        """Gives up the episode in progress, if any. Its steps are learned from as if it had been truncated."""
+        self._in_episode = self._acted = False
+
+    def _read(self, observation: Any, reward: Any) -> float:
+        try:
+            self._observation[0] = self._spaces.observations.pack(observation)
+            return pack_reward(reward)
+        except MisfitError as error:
+            raise PacelineError(f"At step {self._steps + 1}, the {error}. Nothing was recorded.") from None

@@ -1,0 +1,135 @@
+"""Holds what has been learned, and makes one compiled call a round to add to it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from paceline.algorithms.base import Algorithm
+from paceline.data.spaces import Spaces
+from paceline.data.stats import FrozenDict
+from paceline.data.trajectory import Trajectory, arrange, to_trajectory
+from paceline.errors import PacelineError
+from paceline.policy.acting import PolicyActor
+from paceline.policy.policy import Policy
+from paceline.train.update import begin, learn
+
+MOST_ROWS_A_ROUND = 50_000_000
+
+
+class Learning:
+    """Keeps `actor` supplied with the policy to collect with."""
+
+    def __init__(self, algorithm: Algorithm, spaces: Spaces, lanes: int, seed: int) -> None:
+        self.algorithm, self.spaces, self.lanes, self.needs = algorithm, spaces, lanes, algorithm.needs
+        self.round_steps = self.needs.rollout * lanes
+        if self.round_steps > MOST_ROWS_A_ROUND:
+            raise PacelineError(f"rollout times envs is {self.round_steps:,}. The limit is {MOST_ROWS_A_ROUND:,}.")
+        self.steps = self.updates = 0
+        self._all_valid = jax.device_put(np.ones((self.needs.rollout, lanes), bool))
+        leaves, self._structure = jax.tree.flatten(begin(algorithm, spaces, lanes, seed))
+        self._learn = _compiled(algorithm, self._structure)
+        self._take_up(leaves)
+        self.actor = PolicyActor(self.policy, lanes, explore=True)
+        self._set_acting_policy()
+
+    @property
+    def policy(self) -> Policy:
+        return jax.tree.unflatten(self._policy_structure, self._policy_leaves)
+
+    def learn(self, rows: np.ndarray) -> FrozenDict:
+        """Learns from a round's rows, and gives the mean of each loss."""
+        # No lane takes fewer steps than the rollout, so with no more rows than this they are already a grid.
+        if len(rows) == self.round_steps:
+            grid, valid = rows.reshape(-1, self.lanes), self._all_valid
+        else:
+            grid, valid = arrange(rows, self.lanes, self.needs.rollout)
+        steps = self.steps + len(rows)
+        updates = self._updates_by(steps) - self._updates_by(self.steps) if self.needs.replayed else 1
+        counts = np.array([steps, updates], np.float32)
+        self._leaves, policy_leaves, figures = self._learn(
+            self._leaves, to_trajectory(grid, valid, self.spaces), counts
+        )
+        ((names, vector),) = figures.items()
+        *totals, weights = np.asarray(vector).tolist()
+        if not math.isfinite(weights + sum(totals)):
+            broken = next((name for name, total in zip(names, totals, strict=True) if not math.isfinite(total)), None)
+            raise PacelineError(
+                f"Training diverged by step {steps:,}: {f'the loss {broken!r}' if broken else 'a weight'} is not finite, "
+                "and was not saved. Try a lower learning_rate, or smaller rewards and observations."
+            )
+        losses = dict(zip(names, totals, strict=True)) if updates else {}
+        self.updates += round(losses.pop("gradient_steps", updates))
+        self.steps, self._policy_leaves = steps, policy_leaves
+        if self._warming_up:
+            self._set_acting_policy()
+        else:
+            self.actor.set_weights(policy_leaves)
+        return FrozenDict(losses if updates == 1 else {name: total / updates for name, total in losses.items()})
+
+    def state(self) -> dict[str, Any]:
+        arrays = [np.asarray(leaf) for leaf in self._leaves]
+        stored = [(array.shape, _without_trailing_zeros(array)) for array in arrays]
+        return {"steps": self.steps, "updates": self.updates, "arrays": stored}
+
+    def restore(self, state: dict[str, Any], owner: str) -> None:
+        if [shape for shape, _ in state["arrays"]] != [leaf.shape for leaf in self._leaves]:
+            raise PacelineError(
+                f"These settings do not fit the state in {owner}. The networks, the normalisers and replay's "
+                "capacity and priorities cannot change on resume. Restore them, or start a run in another folder."
+            )
+        self.steps, self.updates, self._leaves = state["steps"], state["updates"], []
+        self._take_up([_padded(array, shape) for shape, array in state["arrays"]])
+        self._set_acting_policy()
+
+    def _take_up(self, leaves: list[Any]) -> None:
+        policy = self.algorithm.policy(jax.tree.unflatten(self._structure, leaves).algorithm)
+        policy_leaves, self._policy_structure = jax.tree.flatten(policy)
+        # Each learning call overwrites its arguments, so no two leaves may share memory.
+        self._policy_leaves = [jax.device_put(np.array(leaf)) for leaf in policy_leaves]
+        self._leaves = [jax.device_put(np.asarray(leaf), may_alias=False) for leaf in leaves]
+
+    def _set_acting_policy(self) -> None:
+        self._warming_up = self.needs.replayed is not None and self.steps < self.needs.replayed.warmup
+        self.actor.set_policy(
+            replace(self.policy, epsilon=np.ones((), np.float32)) if self._warming_up else self.policy
+        )
+
+    def _updates_by(self, steps: int) -> int:
+        wanted: Any = self.needs.replayed
+        return math.floor(max(steps - wanted.warmup, 0) * wanted.updates_per_step + 1e-9)
+
+
+@lru_cache(maxsize=32)
+def _compiled(algorithm: Algorithm, structure: Any) -> Callable[..., Any]:
+    """Takes and gives flat lists, and all figures in one array, since each costs time at every call."""
+
+    def learn_round(leaves: list[Any], fresh: Trajectory, counts: jax.Array) -> tuple[list[Any], list[Any], Any]:
+        learned = jax.tree.unflatten(structure, leaves)
+        learned, losses = learn(algorithm, learned, fresh, counts[0], counts[1].astype(jnp.int32))
+        policy = jax.tree.leaves(algorithm.policy(learned.algorithm))
+        figures = jnp.stack([*losses.values(), sum(leaf.sum() for leaf in policy)])
+        return jax.tree.leaves(learned), policy, {tuple(losses): figures}
+
+    return jax.jit(learn_round, donate_argnums=0)
+
+
+def _without_trailing_zeros(array: np.ndarray) -> np.ndarray:
+    """Leaves the part of replay that is not yet filled out of a checkpoint."""
+    if array.ndim < 2 or not array.size:
+        return array
+    used = np.flatnonzero(array.reshape(len(array), -1).view(np.uint8).any(1))
+    return array[: used[-1] + 1 if len(used) else 0]
+
+
+def _padded(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    if array.shape == shape:
+        return array
+    whole = np.zeros(shape, array.dtype)
+    whole[: len(array)] = array
+    return whole

@@ -1,0 +1,119 @@
+"""`metrics.jsonl` and `metrics.csv`. A figure that does not exist is left out, or is an empty cell."""
+
+import csv
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from paceline.data.report import Report
+from paceline.errors import PacelineError
+from paceline.files.archive import replacing
+from paceline.train.loggers.base import Logger, Run
+
+_SECONDS_BETWEEN_WRITES = 1.0
+
+
+class _Appender:
+    """Adds lines to a file in bursts, and holds it open only for those."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._waiting, self._written_at = path, list[str](), 0.0
+
+    def write(self, line: str) -> None:
+        self._waiting.append(line)
+        if time.monotonic() - self._written_at > _SECONDS_BETWEEN_WRITES:
+            self.flush(durable=False)
+
+    def flush(self, *, durable: bool = True) -> None:
+        with _writing(self.path), self.path.open("ab", buffering=0) as file:
+            end, data = file.tell(), memoryview("".join(self._waiting).encode())
+            try:
+                while data:
+                    data = data[file.write(data) :]
+            except OSError:
+                file.truncate(end)  # So that a second try does not follow half a line.
+                raise
+            self._waiting, self._written_at = [], time.monotonic()
+            if durable:
+                os.fsync(file.fileno())
+
+
+class JsonLinesLogger(Logger):
+    def open(self, run: Run) -> None:
+        self._file = _Appender(path := run.file("metrics.jsonl"))
+        if path.exists():
+            with _writing(path), path.open("rb+") as file:
+                file.truncate(sum(len(line) for line, _ in _whole_rows(file, path, run.logged_steps)))
+
+    def write(self, report: Report) -> None:
+        self._file.write(json.dumps(report.scalars(), allow_nan=False) + "\n")
+
+    def flush(self) -> None:
+        self._file.flush()
+
+    def stop(self) -> None:
+        self._file.flush(durable=False)
+
+
+class CsvLogger(Logger):
+    """Every column after the first three starts with a group's name, so no metric's name can be read as a formula."""
+
+    def open(self, run: Run) -> None:
+        """Built anew from `metrics.jsonl`, so that it is whole after a crash, or when first asked for on resume."""
+        self._file, source = _Appender(run.file("metrics.csv")), run.file("metrics.jsonl")
+        self._writer = csv.writer(self._file)
+        self._columns = dict.fromkeys(["steps", "updates", "seconds"])
+        source.touch()
+        with source.open("rb") as file:
+            for _, row in _whole_rows(file, source, run.logged_steps):
+                self._columns |= dict.fromkeys(row)
+            file.seek(0)
+            self._rewrite(row for _, row in _whole_rows(file, source, run.logged_steps))
+
+    def write(self, report: Report) -> None:
+        row = report.scalars()
+        if not row.keys() <= self._columns.keys():
+            self._file.flush(durable=False)
+            self._columns |= dict.fromkeys(row)
+            with self._file.path.open(newline="", encoding="utf-8") as file:
+                self._rewrite(csv.DictReader(file))
+        self._writer.writerow([row.get(column) for column in self._columns])
+
+    def flush(self) -> None:
+        self._file.flush(durable=False)
+
+    stop = flush
+
+    def _rewrite(self, rows: Iterator[dict[str, Any]]) -> None:
+        with replacing(self._file.path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
+            writer = csv.DictWriter(file, list(self._columns))
+            writer.writeheader()
+            writer.writerows(rows)
+
+
+def _whole_rows(file: Any, path: Path, logged_steps: int) -> Iterator[tuple[bytes, dict[str, Any]]]:
+    """The lines up to `logged_steps`. A crash may have torn one after them."""
+    steps = -1
+    for number, line in enumerate(file, 1):
+        if steps >= logged_steps or not line.endswith(b"\n"):
+            return
+        try:
+            steps = int((row := json.loads(line))["steps"])
+        except (ValueError, KeyError, TypeError):
+            raise PacelineError(f"Line {number} of {path} is damaged. Mend or delete that line, and resume.") from None
+        if steps <= logged_steps:
+            yield line, row
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise PacelineError(
+            f"Could not write {path}: {error.strerror}. Check the folder and the free space."
+        ) from error

@@ -1,0 +1,99 @@
+"""All that a run writes: its folder and its loggers. With no folder, only the loggers."""
+
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+from paceline.data.report import Report
+from paceline.files.archive import read_archive
+from paceline.policy.agent import Agent
+from paceline.train.config import RunConfig
+from paceline.train.folder import RunFolder
+from paceline.train.loggers import JsonLinesLogger, Run, make_loggers
+
+
+class Output:
+    def __init__(self, config: RunConfig, folder: RunFolder | None, stored: dict[str, Any] | None = None) -> None:
+        """`stored` is the config of the run that is being resumed."""
+        self.config, self.folder = config, folder
+        self.best_score: float | None = None
+        self._id, self._goal = (stored.get("id"), stored.get("goal")) if stored else (uuid.uuid4().hex, None)
+        self._loggers = make_loggers(config.loggers, has_folder=folder is not None)
+        if folder:
+            self._loggers.insert(0, JsonLinesLogger())
+            # The file, not the checkpoint, knows the best score: it may have been beaten since.
+            if stored and (folder.path / "best").exists():
+                self.best_score = read_archive(folder.path / "best", "policy")[0]["about"].get("score")
+        self._opened: ExitStack | None = None
+        self._checkpoint_at = time.monotonic()
+
+    @contextmanager
+    def writing(self, logged_steps: int, goal: dict[str, Any] | None = None) -> Iterator[None]:
+        """Takes the folder. The first time, logs are cut back to `logged_steps`, where the run stands."""
+        with self.folder.locked() if self.folder else nullcontext():
+            if self._opened is None or (goal and goal != self._goal):
+                self._goal = goal or self._goal
+                self._write_config()
+            if self._opened is None:
+                self._open(logged_steps)
+            yield
+
+    @contextmanager
+    def showing(self, steps: int, goal: int) -> Iterator[None]:
+        with ExitStack() as stack:
+            for logger in self._loggers:
+                logger.start(steps, goal)
+                stack.callback(logger.stop)
+            yield
+
+    def write(self, report: Report) -> None:
+        for logger in self._loggers:
+            logger.write(report)
+
+    def offer_best(self, agent: Agent, score: float) -> None:
+        if self.best_score is None or score > self.best_score:
+            if self.folder:
+                Agent(agent.policy, agent.about | {"score": score}).save(self.folder.path / "best")
+            self.best_score = score
+
+    def checkpoint_due(self) -> bool:
+        every = self.config.checkpoints.every_seconds
+        return self.folder is not None and time.monotonic() - self._checkpoint_at >= every
+
+    def save(self, agent: Agent, state: dict[str, Any] | None) -> None:
+        """Writes the policies, after a checkpoint of `state` if there is one."""
+        if self.folder is None:
+            return
+        if state is not None:
+            for logger in self._loggers:
+                logger.flush()  # A checkpoint must never be ahead of the logs.
+            self.folder.write_checkpoint(agent.about["steps"], state, self.config.checkpoints.keep)
+            self._checkpoint_at = time.monotonic()
+        agent.save(self.folder.path / "last")
+        if self.best_score is None:
+            agent.save(self.folder.path / "best")
+
+    def close(self) -> None:
+        if self._opened is not None:
+            opened, self._opened = self._opened, None
+            opened.close()
+
+    def _write_config(self) -> None:
+        if self.folder:
+            self.folder.write_config({"id": self._id, "goal": self._goal} | self.config.to_json())
+
+    def _open(self, logged_steps: int) -> None:
+        if self.folder:
+            self.folder.remove_partial_files()
+        described = self.config.to_json()
+        # Not env_kwargs, which may hold secrets: some loggers send these to a service.
+        settings = {"algorithm": described["algorithm"]["name"], "env": described["env"]["name"]}
+        settings |= {key: described[key] for key in ("envs", "seed", "batch_mode")} | described["algorithm"]["settings"]
+        run = Run(str(self._id), self.folder.path if self.folder else None, settings, logged_steps)
+        with ExitStack() as stack:
+            for logger in self._loggers:
+                logger.open(run)
+                stack.callback(logger.close)
+            self._opened = stack.pop_all()

@@ -1,0 +1,71 @@
+"""The learning half of a round as one pure function: scale rewards, store, then all of the round's updates."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from paceline.algorithms.base import Algorithm, Losses
+from paceline.data.seeds import stream
+from paceline.data.spaces import Spaces
+from paceline.data.trajectory import Trajectory
+from paceline.errors import PacelineError
+from paceline.maths import value_at
+from paceline.maths.random import as_key, key_bits
+from paceline.maths.returns import RewardScale
+from paceline.replay.ring import Replay
+
+
+class Learned(NamedTuple):
+    """All that learning changes."""
+
+    algorithm: Any
+    replay: Replay | None
+    reward_scale: RewardScale | None
+    keys: Any  # For the algorithm and for replay. They count up by one at each update.
+
+
+def begin(algorithm: Algorithm, spaces: Spaces, lanes: int, seed: int) -> Learned:
+    keys = key_bits([stream(seed, purpose) for purpose in ("init", "update", "replay")])
+    state, needs, replay = algorithm.init(spaces, as_key(keys[0])), algorithm.needs, None
+    if wanted := needs.replayed:
+        if wanted.capacity < (least := lanes * max(wanted.length, 2)):
+            raise PacelineError(
+                f"A capacity of {wanted.capacity} is too small for {lanes} copies. Use {least} or more."
+            )
+        replay = Replay.start(spaces, lanes, wanted.capacity, wanted.prioritized)
+    return Learned(state, replay, None if needs.scale_rewards is None else RewardScale.start(lanes), keys[1:])
+
+
+def learn(
+    algorithm: Algorithm, learned: Learned, fresh: Trajectory, steps: Array, updates: Array
+) -> tuple[Learned, Losses]:
+    """Gives the sum of each loss over the updates. `updates` counts only where there is replay."""
+    needs = algorithm.needs
+    if learned.reward_scale is not None and needs.scale_rewards is not None:
+        reward_scale, fresh = learned.reward_scale.apply(fresh, needs.scale_rewards)
+        learned = learned._replace(reward_scale=reward_scale)
+
+    @jax.jit  # So that it is traced once, though it is called for its shapes too.
+    def update(learned: Learned) -> tuple[Learned, Losses]:
+        streams, replay = {"fresh": fresh}, learned.replay
+        if replay and (wanted := needs.replayed):
+            beta = value_at(wanted.beta, steps)
+            streams["replayed"], index = replay.sample(as_key(learned.keys[1]), wanted.batch, wanted.length, beta)
+        state, losses, errors = algorithm.update(learned.algorithm, streams, steps, as_key(learned.keys[0]))
+        if replay and wanted and errors is not None:
+            replay = replay.prioritize(index, errors, wanted.alpha)
+        losses = {name: jnp.asarray(value, jnp.float32) for name, value in losses.items()}
+        return Learned(state, replay, learned.reward_scale, learned.keys + np.array([1, 0], np.uint32)), losses
+
+    def add_update(_: Array, loop: tuple[Learned, Losses]) -> tuple[Learned, Losses]:
+        learned, losses = update(loop[0])
+        return learned, jax.tree.map(jnp.add, loop[1], losses)
+
+    if learned.replay is None:
+        return update(learned)
+    learned = learned._replace(replay=learned.replay.add(fresh))
+    zeros = dict.fromkeys(jax.eval_shape(update, learned)[1], np.float32(0))
+    return jax.lax.fori_loop(0, updates, add_update, (learned, zeros))
