@@ -14,8 +14,8 @@ from paceline.algorithms.optimizer import Adam
 from paceline.data.layout import Tree
 from paceline.data.spaces import Spaces
 from paceline.data.trajectory import Trajectory
-from paceline.maths import Schedule, gae, masked_mean, noise, standardize, value_at
-from paceline.maths.random import generator
+from paceline.maths import Schedule, gae, masked_mean, standardize, value_at
+from paceline.maths.random import generator, shuffles
 from paceline.networks.features import feature_count
 from paceline.networks.heads import Architecture
 from paceline.networks.mlp import Activation
@@ -136,14 +136,13 @@ class PPO(Settings):
         count, size = flat.valid.sum(dtype=jnp.int32), min(self.minibatch, len(features))
         minibatches = -(-count // size)
 
-        def epoch(progress: Progress, shuffle: Array | None) -> tuple[Progress, None]:
+        def epoch(progress: Progress, order: Array | None) -> tuple[Progress, None]:
             current = rows
             if self.recompute_advantages:
                 _, advantage, target = estimate(progress.networks[1])
                 current = rows._replace(advantage=advantage, target=target)
-            if shuffle is None:
+            if order is None:
                 return self._descend(progress, current, steps, state.kl_penalty), None
-            order = jnp.argsort(jnp.where(flat.valid, shuffle, 2), stable=False)  # Padding sorts last.
 
             def minibatch(loop: tuple[Array, Progress]) -> tuple[Array, Progress]:
                 # Dealt out like cards, so that no minibatch is left with only a few rows.
@@ -155,10 +154,10 @@ class PPO(Settings):
             loop = (np.int32(0), progress)
             return jax.lax.while_loop(lambda loop: (loop[0] < minibatches) & ~loop[1].stopped, minibatch, loop)[1], None
 
-        shuffles = noise(key, (self.epochs, len(features))) if size < len(features) else None
+        orders = shuffles(key, flat.valid, self.epochs) if size < len(features) else None
         totals = jnp.zeros(len(_FIGURES), jnp.float32)
         start = Progress((state.policy.network, state.critic), state.optimizer, totals, jnp.int32(0), jnp.array(False))
-        end = jax.lax.scan(epoch, start, shuffles, self.epochs)[0]
+        end = jax.lax.scan(epoch, start, orders, self.epochs)[0]
 
         actor, critic = end.networks
         losses = dict(zip(_FIGURES, end.totals / jnp.maximum(end.gradient_steps, 1), strict=True))

@@ -134,7 +134,7 @@ def _sampler(
     actor: Actor
     if isinstance(agent, Agent) and type(agent).act is Agent.act:
         agent.policy.spaces.require_match(copies.spaces, owner, source.name)
-        actor = PolicyActor(agent.policy, envs, explore=explore)
+        actor = PolicyActor(agent.policy, envs, explore=explore, log_probs=detailed)
     else:
         actor = ScriptedActor(agent, copies.spaces, envs)
     return Sampler(copies, actor, batch_mode, keep_rows=detailed)

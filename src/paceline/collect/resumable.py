@@ -5,6 +5,7 @@ from typing import Any
 
 from paceline.collect.sampler import BatchMode, Sample, Sampler
 from paceline.envs.copies import Copies, Info
+from paceline.envs.replaying import replay
 from paceline.errors import log
 from paceline.policy.acting import PolicyActor
 
@@ -20,31 +21,31 @@ class ResumableSampler:
     def mark(self) -> tuple:
         """The point between two rounds, for `rewind`."""
         if self._behind:
-            self.catch_up()
-        return self.copies.mark(), self._own_state()
+            self._catch_up(self.copies.history.state())
+        return self.copies.history.mark(), self._own_state()
 
     def sample(self, steps: int) -> Sample:
         return self._sampler.sample(steps)
 
     def rewind(self, mark: tuple) -> None:
-        self.copies.rewind(mark[0])
+        self.copies.history.rewind(mark[0])
         self._restore_own(mark[1])
 
     def state(self) -> dict[str, Any]:
-        return {"copies": self.copies.state(), "sampler": self._own_state()}
+        return {"copies": self.copies.history.state(), "sampler": self._own_state()}
 
-    def restore(self, state: dict[str, Any]) -> None:
-        self.copies.restore(state["copies"])
+    def restore(self, state: dict[str, Any], lost: Collection[int]) -> list[list[Info] | None]:
+        """Gives the infos of the episodes in progress. Those of the lanes in `lost` are cut."""
         self._restore_own(state["sampler"])
+        return self._catch_up(state["copies"], lost)
 
     def call(self, method: str, args: tuple) -> list[Any]:
         self.mark()
         return self.copies.call(method, args)
 
-    def catch_up(self, lost: Collection[int] = ()) -> list[list[Info] | None]:
-        """Replays the episodes in progress and gives their infos. Those that differ or are `lost` are cut."""
+    def _catch_up(self, history: dict[str, Any], lost: Collection[int] = ()) -> list[list[Info] | None]:
         rows = self._sampler.recorder.open
-        infos = self.copies.replay(rows["observation"], rows["return"])
+        infos = replay(self.copies, history, rows["observation"], rows["return"])
         self._behind = False
         if cut := [lane for lane, each in enumerate(infos) if each is None or lane in lost]:
             cause = (

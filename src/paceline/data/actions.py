@@ -24,10 +24,11 @@ class Interval:
         self.space, self.shape, self.bounded = space, space.shape, bool(bounded.all())
         self.centre = (inner_high + inner_low) / 2
         self.radius = np.where(inner_high > inner_low, (inner_high - inner_low) / 2, 1)
+        self._scaled = bool(self.centre.any() or (self.radius != 1).any())
         self.unit_low, self.unit_high = self.to_unit(low), self.to_unit(high)
 
     def to_env(self, unit: np.ndarray) -> np.ndarray:
-        scaled = (self.centre + self.radius * unit).astype(self.space.dtype)
+        scaled = (self.centre + self.radius * unit if self._scaled else unit).astype(self.space.dtype, copy=False)
         return np.minimum(np.maximum(scaled, self.space.low), self.space.high)
 
     def to_unit(self, action: np.ndarray) -> np.ndarray:
@@ -42,11 +43,12 @@ class Choice:
     def __init__(self, space: Leaf) -> None:
         self.space, self.shape = space, space.shape or ()
         self.start, self.counts = choices(space)
+        self._shifted = bool(self.start.any())
         if not ((self.counts > 0) & (self.counts <= MOST_CHOICES)).all():
             raise PacelineError(f"The action space {space} has over {MOST_CHOICES:,} choices. Use a Box of floats.")
 
     def to_env(self, unit: np.ndarray) -> np.ndarray:
-        return (unit + self.start).astype(self.space.dtype, copy=False)
+        return (unit + self.start if self._shifted else unit).astype(self.space.dtype)
 
     def to_unit(self, action: np.ndarray) -> np.ndarray:
         return (action - self.start).astype(self.dtype)

@@ -37,7 +37,7 @@ class Recorder:
         self.open = {name: rows[name] for name, _ in fields}
         # NumPy copies opaque bytes many times faster than it copies a row field by field.
         self._open_bytes = rows.view(f"V{self.dtype.itemsize}")
-        self._episodes = 0
+        self._episodes, self._ones = 0, np.ones(lanes, np.int64)
         self._closed, self._returns, self._lengths = bytearray(), list[float](), list[int]()
 
     def started(self, lane: int, observation: Any) -> None:
@@ -56,14 +56,15 @@ class Recorder:
         row = self.open
         row["reward"][lanes], row["next_observation"][lanes] = reward, observation
         row["terminated"][lanes], row["truncated"][lanes] = terminated, truncated
-        row["return"][lanes] += row["reward"][lanes]
+        row["return"][lanes] = row["return"][lanes] + row["reward"][lanes]
         if self.keep_rows:
             self._closed += self._open_bytes[lanes].tobytes()
         row["observation"][lanes] = observation
-        row["t"][lanes] += 1
+        row["t"][lanes] = row["t"][lanes] + self._ones[lanes]
         if not (any(terminated) or any(truncated)):
             return []
-        ended = row["lane"][lanes][np.logical_or(terminated, truncated)].tolist()
+        flags = zip(row["lane"][lanes].tolist(), terminated, truncated, strict=True)
+        ended = [lane for lane, finished, cut in flags if finished or cut]
         for lane in ended:
             self._returns.append(row["return"].item(lane))
             self._lengths.append(row["t"].item(lane))

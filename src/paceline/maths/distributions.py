@@ -3,6 +3,7 @@
 Samples are made from uniform `noise` of shape `[batch, noise_size]`, so that it can be drawn in bulk.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple, Protocol
 
@@ -49,14 +50,18 @@ class Categorical(NamedTuple):
         return _argmax(self.logits)
 
     def log_prob(self, action: Array) -> PerRow:
-        return _row_sum(pick(jax.nn.log_softmax(self.logits), action))
+        return _row_sum(pick(self._log_probs(), action))
 
     def log_prob_taken(self, action: Array) -> PerRow:
         return self.log_prob(action)
 
     def entropy(self) -> PerRow:
-        log_probs = jax.nn.log_softmax(self.logits)
+        log_probs = self._log_probs()
         return -_row_sum(jnp.exp(log_probs) * jnp.where(jnp.isneginf(self.logits), 0, log_probs))
+
+    def _log_probs(self) -> Array:
+        shifted = self.logits - jax.lax.stop_gradient(_fold(jnp.maximum, self.logits))[..., None]
+        return shifted - jnp.log(_fold(jnp.add, jnp.exp(shifted)))[..., None]
 
 
 class Greedy(NamedTuple):
@@ -143,7 +148,8 @@ class SquashedGaussian(NamedTuple):
 
     def _log_density(self, z: Array, unsquashed: Array) -> PerRow:
         # log(1 - tanh(u)²), in a form that does not round to log(0) for large u.
-        log_slope = 2 * (math.log(2) - unsquashed - jax.nn.softplus(-2 * unsquashed))
+        size = jnp.abs(unsquashed)
+        log_slope = 2 * (math.log(2) - size - jnp.log(1 + jnp.exp(-2 * size)))
         return _row_sum(_normal_log_density(z, self.log_std) - log_slope)
 
 
@@ -227,7 +233,7 @@ class Mixture(NamedTuple):
 
 def pick(values: Array, index: Array) -> Array:
     """`values[..., index]` for each row. Unlike a gather, its gradient needs no scatter, which is slow on CPU."""
-    return jnp.where(index[..., None] == jnp.arange(values.shape[-1]), values, 0).sum(-1)
+    return _fold(jnp.add, jnp.where(index[..., None] == jnp.arange(values.shape[-1]), values, 0))
 
 
 def _argmax(values: Array) -> Array:
@@ -239,7 +245,14 @@ def _row_size(values: Array) -> int:
 
 
 def _row_sum(values: Array) -> PerRow:
-    return values.sum(tuple(range(1, values.ndim)))
+    return _fold(jnp.add, values.reshape(len(values), -1))
+
+
+def _fold(combine: Any, values: Array) -> Array:
+    """Reduces the last axis. XLA's own reduction of a short one is many times slower on CPU than writing it out."""
+    if values.shape[-1] > 8:
+        return values.sum(-1) if combine is jnp.add else values.max(-1)
+    return functools.reduce(combine, jnp.unstack(values, axis=-1))
 
 
 def _normal(noise: Noise, like: Array) -> Array:

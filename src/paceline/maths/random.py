@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 
 def key_bits(streams: list[int]) -> np.ndarray:
@@ -18,6 +18,14 @@ def as_key(bits: Array | np.ndarray) -> PRNGKeyArray:
 def noise(key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
     """Uniform numbers strictly between 0 and 1, which distributions turn into samples."""
     return jax.random.uniform(key, shape, jnp.float32) + np.float32(2**-24)
+
+
+def shuffles(key: PRNGKeyArray, valid: Bool[Array, " row"], count: int) -> Int[Array, "count row"]:
+    """`count` random orders of the rows, each with the valid ones first."""
+    # Each index rides in the low bits of its random number, since sorting one array is far faster than two.
+    index = np.uint32((1 << (len(valid) - 1).bit_length()) - 1)
+    ranks = jnp.where(valid, jax.random.bits(key, (count, len(valid)), jnp.uint32) >> 1, np.uint32(1 << 31))
+    return (jnp.sort((ranks & ~index) | jnp.arange(len(valid), dtype=jnp.uint32), stable=False) & index).astype(jnp.int32)
 
 
 def generator(key: PRNGKeyArray) -> np.random.Generator:

@@ -15,17 +15,17 @@ from paceline.policy.policy import Carry, Policy
 
 
 class PolicyActor:
-    def __init__(self, policy: Policy, lanes: int, *, explore: bool) -> None:
-        self.lanes, self.explore = lanes, explore
+    def __init__(self, policy: Policy, lanes: int, *, explore: bool, log_probs: bool = False) -> None:
+        self.lanes, self.explore, self._log_probs = lanes, explore, log_probs
         self._observations, self._actions = policy.spaces.observations, policy.spaces.actions
         self._carry = policy.initial_carry(lanes)
-        self._starting = np.ones(lanes, bool)
+        self._starting, self._ones = np.ones(lanes, bool), np.ones(lanes, np.uint64)
         self.set_policy(policy)
         self.seed([0] * lanes)
 
     def set_policy(self, policy: Policy) -> None:
         self._leaves, structure = jax.tree.flatten(policy)
-        self._act = _compiled(structure, self.explore)
+        self._act = _compiled(structure, self.explore, self._log_probs)
 
     def set_weights(self, leaves: list[Any]) -> None:
         """New leaves for the policy that it has."""
@@ -38,8 +38,8 @@ class PolicyActor:
     def reset_episode(self, lane: int) -> None:
         self._starting[lane] = True
 
-    def act(self, observations: np.ndarray, lanes: Lanes) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Given every lane's observation: the action, unit action and log-probability for `lanes`."""
+    def act(self, observations: np.ndarray, lanes: Lanes) -> tuple[np.ndarray, np.ndarray, Any]:
+        """Given every lane's observation: the action, unit action and log-probability (if asked) for `lanes`."""
         memory = None
         if self._carry is not None:
             acting = np.zeros(self.lanes, bool)
@@ -51,9 +51,8 @@ class PolicyActor:
             self._leaves, self._observations.tree(observations), self._keys, memory
         )
         action, unit = self._actions.from_policy(chosen)
-        log_prob = np.asarray(log_prob)
-        self._counters[lanes] += 1
-        return action[lanes], unit[lanes], log_prob[lanes]
+        self._counters[lanes] += self._ones[lanes]
+        return action[lanes], unit[lanes], np.nan if log_prob is None else np.asarray(log_prob)[lanes]
 
     def state(self) -> list[Any]:
         return [self._keys.copy(), self._starting.copy(), *jax.tree.leaves(self._carry)]
@@ -68,7 +67,7 @@ def where_lanes(mask: Any, chosen: Carry, other: Carry) -> Carry:
 
 
 @lru_cache(maxsize=128)
-def _compiled(structure: Any, explore: bool) -> Callable[..., Any]:
+def _compiled(structure: Any, explore: bool, log_probs: bool) -> Callable[..., Any]:
     """Takes the policy as a flat list, which costs far less to pass at every step than its pytree."""
 
     def act(leaves: list[Any], observation: Tree, keys: Any, memory: Any) -> tuple[Tree, Any, Carry]:
@@ -82,8 +81,8 @@ def _compiled(structure: Any, explore: bool) -> Callable[..., Any]:
             )
             carry = where_lanes(acting, carry, before)
         if not explore:
-            return distribution.mode(), jnp.zeros(len(keys), jnp.float32), carry
+            return distribution.mode(), jnp.zeros(len(keys), jnp.float32) if log_probs else None, carry
         action = distribution.sample(jax.vmap(lambda bits: noise(as_key(bits), (distribution.noise_size,)))(keys))
-        return action, policy.log_prob(distribution, action), carry
+        return action, policy.log_prob(distribution, action) if log_probs else None, carry
 
     return jax.jit(act)

@@ -101,13 +101,16 @@ class Replay(NamedTuple):
         slot = (newest + first) % size
         next_slot = (slot + 1) % size
 
-        oldest = (cursor - held + np.array([[0], [1]], np.int32)) % size
-        overwritten = (self.marks[oldest, lane] // _SLOT - newest - 1) % size <= first
-        dropped = overwritten & row.valid & (np.array([[0], [1]]) < held)
-
         def put(stores: Tree, index: Array, values: Tree) -> Tree:
             index = jnp.where(row.valid, index, size)  # Padding is written past the end, which drops it.
             return jax.tree.map(lambda store, value: store.at[index, lane].set(value, mode="drop"), stores, values)
+
+        mark = slot * _SLOT + first * _FIRST + row.terminated * _TERMINATED + row.truncated * _TRUNCATED
+        marks = put(self.marks, cursor, mark.astype(jnp.int32))
+        # Read from the new marks: XLA would copy the whole array to keep the old ones readable.
+        oldest = (cursor - held + np.array([[0], [1]], np.int32)) % size
+        overwritten = (marks[oldest, lane] // _SLOT - newest - 1) % size <= first
+        dropped = overwritten & row.valid & (np.array([[0], [1]]) < held)
 
         priorities = self.priorities
         if priorities is not None:
@@ -117,14 +120,13 @@ class Replay(NamedTuple):
             tree = tree.set(cleared, jnp.zeros(2 * lanes, jnp.float32))
             tree = tree.set(cursor * lanes + lane, jnp.where(row.valid, largest, 0))
             priorities = Priorities(tree, largest)
-        marks = slot * _SLOT + first * _FIRST + row.terminated * _TERMINATED + row.truncated * _TRUNCATED
         pair = jax.tree.map(lambda *both: jnp.stack(both), row.observation, row.next_observation)
         moved = jnp.stack([(cursor + 1) % size, held + 1 - dropped.sum(0), next_slot]).astype(jnp.int32)
         return Replay(
             put(self.observation, jnp.stack([slot, next_slot]), pair),
             put(self.action, cursor, row.action),
             put(self.reward, cursor, row.reward),
-            put(self.marks, cursor, marks.astype(jnp.int32)),
+            marks,
             jnp.where(row.valid, moved, self.cursors),
             priorities,
         )

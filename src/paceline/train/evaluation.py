@@ -39,7 +39,7 @@ class Evaluator:
                 f"Evaluation needs its own copy of {source.name}. Pass its id, or a function that makes a new one."
             )
         training.spaces.require_match(self.copies.spaces, "The training environment", "the evaluation environment")
-        self._actor = PolicyActor(policy, lanes, explore=settings.explore)
+        self._actor = PolicyActor(policy, lanes, explore=settings.explore, log_probs=training.keep_infos)
         self._sampler = Sampler(self.copies, self._actor, "complete_episodes", keep_rows=training.keep_infos)
 
     def due(self, steps: int, last_evaluated: int | None) -> bool:

@@ -25,7 +25,7 @@ MOST_ROWS_A_ROUND = 50_000_000
 class Learning:
     """Keeps `actor` supplied with the policy to collect with."""
 
-    def __init__(self, algorithm: Algorithm, spaces: Spaces, lanes: int, seed: int) -> None:
+    def __init__(self, algorithm: Algorithm, spaces: Spaces, lanes: int, seed: int, *, log_probs: bool = False) -> None:
         self.algorithm, self.spaces, self.lanes, self.needs = algorithm, spaces, lanes, algorithm.needs
         self.round_steps = self.needs.rollout * lanes
         if self.round_steps > MOST_ROWS_A_ROUND:
@@ -35,7 +35,7 @@ class Learning:
         leaves, self._structure = jax.tree.flatten(begin(algorithm, spaces, lanes, seed))
         self._learn = _compiled(algorithm, self._structure)
         self._take_up(leaves)
-        self.actor = PolicyActor(self.policy, lanes, explore=True)
+        self.actor = PolicyActor(self.policy, lanes, explore=True, log_probs=log_probs)
         self._set_acting_policy()
 
     @property

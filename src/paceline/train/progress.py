@@ -31,7 +31,8 @@ class Progress:
     def __init__(self, config: RunConfig) -> None:
         self.config, self.hooks = config, config.hooks
         self.copies = Copies(config.source, config.envs, keep_infos=self.hooks.watch_episodes)
-        self.learning = Learning(config.algorithm, self.copies.spaces, config.envs, config.seed)
+        watched = self.hooks.watch_episodes or self.hooks.watch_batches
+        self.learning = Learning(config.algorithm, self.copies.spaces, config.envs, config.seed, log_probs=watched)
         self.sampler = ResumableSampler(self.copies, self.learning.actor, config.batch_mode, config.seed)
         self.tracker = EpisodeTracker(self.hooks, evaluating=False)
         self.evaluator = config.evaluation and Evaluator(
@@ -116,8 +117,8 @@ class Progress:
                 f"The run in {owner} has the network {stored['network']}, which cannot change on resume."
             )
         self.learning.restore(state["learning"], owner)
-        self.sampler.restore(state["sampler"])
-        infos = self.sampler.catch_up(lost={lane for lane, episode in state["episodes"].items() if episode is None})
+        lost = {lane for lane, episode in state["episodes"].items() if episode is None}
+        infos = self.sampler.restore(state["sampler"], lost)
         if self.hooks.watch_episodes:
             self.tracker.restore(state["episodes"], infos)
         waiting = list(self.hooks.callbacks)

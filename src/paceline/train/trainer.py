@@ -16,7 +16,7 @@ from paceline.data.report import Report
 from paceline.envs.copies import MOST_COPIES
 from paceline.envs.source import EnvLike, EnvSource
 from paceline.errors import PacelineError, log
-from paceline.files.plain import NotPlainError, decode, encode
+from paceline.files.plain import NotPlainError, encode
 from paceline.policy.agent import Agent
 from paceline.settings import checked
 from paceline.train.config import RunConfig, resume_arguments
@@ -149,7 +149,7 @@ class Trainer:
         self._require_usable()
         if self._output.folder:
             try:
-                args = decode(encode(args))
+                encode(args, {})
             except NotPlainError as error:
                 raise PacelineError(f"The arguments of {method} cannot go in a checkpoint: {error}.") from None
         self._saved = None
