@@ -13,8 +13,9 @@ class PacelineError(ValueError):
 
 def suggest(name: object, known: Collection[str]) -> str:
     """A sentence that offers the known name nearest to a wrong one, or else lists them all."""
-    nearest = difflib.get_close_matches(str(name).lower(), known, n=1)
-    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(known)}."
+    by_lower = {each.lower(): each for each in known}
+    nearest = difflib.get_close_matches(str(name).lower(), by_lower, n=1)
+    return f"Did you mean {by_lower[nearest[0]]!r}?" if nearest else f"Choose from: {', '.join(known)}."
 
 
 def refuse_unknown(names: Iterable[object], known: Collection[str], kind: str) -> None:

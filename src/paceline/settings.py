@@ -38,8 +38,9 @@ class Settings:
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
+        kind: Any = type(self)
         for field in dataclasses.fields(self):
-            label, hint = f"{type(self).__name__}'s {field.name}", hints(type(self))[field.name]
+            label, hint = f"{kind.__name__}'s {field.name}", hints(kind)[field.name]
             value = checked(label, getattr(self, field.name), hint, **field.metadata.get("limits", {}))
             object.__setattr__(self, field.name, value)
 

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from gymnasium.spaces import Discrete
 from jaxtyping import Array, PRNGKeyArray
 
@@ -74,11 +73,12 @@ class DQN(ReplaySettings):
 
         def loss(network: Packed) -> tuple[Array, Array]:
             value = pick(network(features).values, rows.action)
-            return jnp.mean(rows.weight * optax.huber_loss(value, target)), value
+            error = jnp.abs(value - target)
+            return jnp.mean(rows.weight * jnp.where(error < 1, error**2 / 2, error - 0.5)), value  # Huber's loss.
 
         (td_loss, value), gradients = jax.value_and_grad(loss, has_aux=True)(online)
         online, optimizer = self._adam.step(online, gradients, state.optimizer, steps)
-        sync = optimizer.count % self.target_sync_updates == 0
+        sync = optimizer.updates % self.target_sync_updates == 0
         target_network = jax.tree.map(lambda new, old: jnp.where(sync, new, old), online, state.target)
         policy = replace(state.policy, network=online, epsilon=value_at(self.epsilon, steps))
         losses = {"td": td_loss, "q": value.mean(), "epsilon": policy.epsilon}

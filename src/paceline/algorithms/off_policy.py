@@ -12,7 +12,7 @@ from paceline.settings import Settings, setting
 class ReplaySettings(Settings):
     """An algorithm declares again those fields whose default differs for it."""
 
-    rollout: int = setting(16, "steps of each copy in a round", at_least=1)
+    rollout: int = setting(32, "steps of each copy in a round", at_least=1)
     batch: int = setting(256, "rows in a gradient step", at_least=1, at_most=1_000_000)
     updates_per_step: float = setting(1.0, "gradient steps for each environment step", above=0, at_most=1_000)
     warmup: int = setting(1_000, "steps of random actions before the first update", at_least=0)

@@ -151,7 +151,7 @@ class PPO(Settings):
                 chosen = jax.tree.map(lambda column: column[picked], current)._replace(valid=places < count)
                 return loop[0] + 1, self._descend(loop[1], chosen, steps, state.kl_penalty)
 
-            loop = (np.int32(0), progress)
+            loop = (jnp.int32(0), progress)
             return jax.lax.while_loop(lambda loop: (loop[0] < minibatches) & ~loop[1].stopped, minibatch, loop)[1], None
 
         orders = shuffles(key, flat.valid, self.epochs) if size < len(features) else None

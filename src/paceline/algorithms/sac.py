@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Array, PRNGKeyArray
 
 from paceline.algorithms.base import Update, transitions
@@ -97,7 +96,7 @@ class SAC(ReplaySettings):
             (state.policy.network, state.log_temperature), (gradients, slope), state.actor_optimizer, steps
         )
 
-        targets = optax.incremental_update(critics, state.targets, self.tau)
+        targets = jax.tree.map(lambda old, new: old + self.tau * (new - old), state.targets, critics)
         policy = replace(state.policy, network=actor)
         losses = {"critic": critic_error, "actor": actor_error, "q": values.mean(), "entropy": entropy}
         return (

@@ -124,7 +124,7 @@ def _sampler(
     batch_mode = checked("batch_mode", batch_mode, BatchMode)
     owner = f"The policy {agent.path}" if isinstance(agent, Agent) and agent.path else "The agent"
     trained_on = agent.about.get("env") if isinstance(agent, Agent) else None
-    if trained_on and (env is None or env == trained_on["name"]):
+    if trained_on and (env is None or EnvSource(env).is_named(trained_on["name"])):
         source = EnvSource.from_json(trained_on, owner, env, kwargs)
     elif env is None:
         raise PacelineError(f"{owner} names no environment. Pass one.")

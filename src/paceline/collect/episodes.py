@@ -62,7 +62,7 @@ class EpisodeTracker:
         return [episodes[number] for number in rows["episode"].tolist()]
 
     def _new(self, rows: np.ndarray) -> Episode:
-        log_probs = None if np.isnan(rows["log_prob"][0]) else []
+        log_probs = None if np.isnan(rows["log_prob"][0]) else np.zeros(0)
         episode = Episode(rows["observation"][:1], rows["action"][:0], [], log_probs=log_probs)
         episode.evaluating, episode.env = self._evaluating, int(rows["lane"][0])
         return episode

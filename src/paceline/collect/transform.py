@@ -12,8 +12,8 @@ from paceline.errors import PacelineError
 def run_batch_hooks(hooks: Hooks, rows: np.ndarray) -> Batch:
     if hooks["on_sample_end"]:
         seen = Batch.from_rows(rows)
-        for column in seen.policies[DEFAULT_POLICY].values():
-            column.flags.writeable = False
+        for values in seen.policies[DEFAULT_POLICY].values():
+            values.flags.writeable = False
         for hook in hooks["on_sample_end"]:
             hook(seen)
     batch = Batch.from_rows(rows)

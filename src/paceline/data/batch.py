@@ -53,7 +53,7 @@ class Batch:
         return sum(len(columns["step"]) for columns in self.policies.values())
 
     def timeslices(self, k: int) -> list["Batch"]:
-        """Copies of each `k` environment steps; the last may be shorter. Each holds only the policies with rows in it."""
+        """Copies of each `k` environment steps; the last may be shorter. Each has only the policies with rows in it."""
         k = checked("The length of a time slice", k, int, at_least=1)
         starts = range(0, self.env_steps, k)
         slices = [Batch({}, min(k, self.env_steps - start)) for start in starts]

@@ -22,7 +22,9 @@ class History:
     def __init__(self, copies: int) -> None:
         self.starts, self.taken = [Start(None, 0)] * copies, [0] * copies
         self.calls: list[tuple[str, tuple]] = []
-        self._steps: deque[tuple[Sequence[int], np.ndarray]] = deque(maxlen=min(MOST_STEPS, MOST_STEPS_IN_ALL // copies))
+        self._steps: deque[tuple[Sequence[int], np.ndarray]] = deque(
+            maxlen=min(MOST_STEPS, MOST_STEPS_IN_ALL // copies)
+        )
         self._clock = 0
 
     def stepping(self, indices: Sequence[int], actions: np.ndarray) -> None:

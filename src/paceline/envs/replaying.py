@@ -11,7 +11,9 @@ from paceline.envs.history import History, Start
 MOST_SECONDS = 60
 
 
-def replay(copies: Copies, state: dict[str, Any], observations: np.ndarray, returns: np.ndarray) -> list[list[Info] | None]:
+def replay(
+    copies: Copies, state: dict[str, Any], observations: np.ndarray, returns: np.ndarray
+) -> list[list[Info] | None]:
     """Gives each copy's infos, or None where it did not arrive at the given observation and return."""
     copies.remake()
     history = copies.history = History(copies.count)

@@ -54,6 +54,10 @@ class EnvSource:
                 raise PacelineError(f"{self.name} has no {space}. Set it in the environment's __init__.")
         return env
 
+    def is_named(self, name: str) -> bool:
+        """Whether a stored name means this environment, given as `module:name` or as the thing itself."""
+        return self.name.rpartition(":")[2] == name.rpartition(":")[2] != "<lambda>"
+
     def to_json(self) -> dict[str, Any]:
         """`id` is set only where the name can be used again without importing anything that it names."""
         kwargs, objects = {}, []

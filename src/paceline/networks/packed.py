@@ -44,7 +44,7 @@ class Packed:
         """Each weight array by its place in the module."""
         ends = np.cumsum([math.prod(shape) for shape in self.packing.shapes])
         traced = isinstance(self.vector, jax.core.Tracer)
-        pieces = jnp.split(self.vector, ends[:-1]) if traced else np.split(np.asarray(self.vector), ends[:-1])
+        pieces: Any = jnp.split(self.vector, ends[:-1]) if traced else np.split(np.asarray(self.vector), ends[:-1])
         places = zip(self.packing.names, pieces, self.packing.shapes, strict=True)
         return {name: piece.reshape(shape) for name, piece, shape in places}
 

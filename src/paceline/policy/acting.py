@@ -10,6 +10,7 @@ import numpy as np
 
 from paceline.data.layout import Tree
 from paceline.data.recorder import Lanes
+from paceline.maths.compiling import is_small, jit
 from paceline.maths.random import as_key, key_bits, noise
 from paceline.policy.policy import Carry, Policy
 
@@ -25,7 +26,8 @@ class PolicyActor:
 
     def set_policy(self, policy: Policy) -> None:
         self._leaves, structure = jax.tree.flatten(policy)
-        self._act = _compiled(structure, self.explore, self._log_probs)
+        small = is_small(policy.network.vector.size, self.lanes)
+        self._act = _compiled(structure, self.explore, self._log_probs, small)
 
     def set_weights(self, leaves: list[Any]) -> None:
         """New leaves for the policy that it has."""
@@ -67,7 +69,7 @@ def where_lanes(mask: Any, chosen: Carry, other: Carry) -> Carry:
 
 
 @lru_cache(maxsize=128)
-def _compiled(structure: Any, explore: bool, log_probs: bool) -> Callable[..., Any]:
+def _compiled(structure: Any, explore: bool, log_probs: bool, small: bool) -> Callable[..., Any]:
     """Takes the policy as a flat list, which costs far less to pass at every step than its pytree."""
 
     def act(leaves: list[Any], observation: Tree, keys: Any, memory: Any) -> tuple[Tree, Any, Carry]:
@@ -85,4 +87,4 @@ def _compiled(structure: Any, explore: bool, log_probs: bool) -> Callable[..., A
         action = distribution.sample(jax.vmap(lambda bits: noise(as_key(bits), (distribution.noise_size,)))(keys))
         return action, policy.log_prob(distribution, action) if log_probs else None, carry
 
-    return jax.jit(act)
+    return jit(act, small=small)

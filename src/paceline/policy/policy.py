@@ -34,7 +34,7 @@ class Policy:
     epsilon: Any = None  # When exploring, the chance of a uniformly random action.
 
     @classmethod
-    def of(cls, spaces: Spaces, network: Any, *, normalize: bool = False, epsilon: float | None = None) -> Self:
+    def of(cls, spaces: Spaces, network: Any, *, normalize: bool = False, epsilon: Any = None) -> Self:
         wanted = normalize and measurements(spaces.observations).any()
         normalizer = Moments.start(feature_count(spaces.observations)) if wanted else None
         return cls(spaces, Packed.of(network), normalizer, None if epsilon is None else np.array(epsilon, np.float32))

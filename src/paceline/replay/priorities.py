@@ -36,5 +36,7 @@ class SumTree(NamedTuple):
             masses = level[index]
             before = jnp.where(children[:, None] > children, masses[:, None, :], 0).sum(2)
             reached = (masses > 0) & (before <= (point * masses.sum(1))[:, None])
-            index = index * FAN_OUT + jnp.where(reached, children, 0).max(1)
-        return index, self.levels[0][index // FAN_OUT, index % FAN_OUT]
+            child = jnp.where(reached, children, 0).max(1)
+            index, mass = index * FAN_OUT + child, jnp.where(children == child[:, None], masses, 0).sum(1)
+        # Tying the index to the mass tells XLA that this read comes before the next write, or it would copy the tree.
+        return jnp.where(mass > 0, index, 0), mass

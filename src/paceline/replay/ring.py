@@ -115,10 +115,10 @@ class Replay(NamedTuple):
         priorities = self.priorities
         if priorities is not None:
             tree, largest = priorities
-            # The row at the cursor is always empty, so a lane that drops nothing can clear that one.
-            cleared = (jnp.where(dropped, oldest, cursor) * lanes + lane).ravel()
-            tree = tree.set(cleared, jnp.zeros(2 * lanes, jnp.float32))
-            tree = tree.set(cursor * lanes + lane, jnp.where(row.valid, largest, 0))
+            # The row at the cursor is always empty, so it stands in where a lane drops nothing.
+            rows = jnp.concatenate([jnp.where(dropped, oldest, cursor), cursor[None]])
+            masses = jnp.where((rows == cursor) & row.valid, largest, 0)
+            tree = tree.set((rows * lanes + lane).ravel(), masses.ravel())
             priorities = Priorities(tree, largest)
         pair = jax.tree.map(lambda *both: jnp.stack(both), row.observation, row.next_observation)
         moved = jnp.stack([(cursor + 1) % size, held + 1 - dropped.sum(0), next_slot]).astype(jnp.int32)

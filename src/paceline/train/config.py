@@ -60,7 +60,7 @@ class RunConfig:
         }
 
     def require_same_run(self, stored: Mapping[str, Any], out: Path, *, overriding: bool) -> None:
-        with _reading(out):
+        with reading(out):
             then, now = _identity(stored, overriding), _identity(self.to_json(), overriding)
             missing = list(stored["callbacks"])
         if changed := [key for key in then | now if then.get(key) != now.get(key)]:
@@ -87,14 +87,14 @@ class RunConfig:
 def resume_arguments(stored: Mapping[str, Any], out: Path, env: Any, overrides: dict[str, Any]) -> dict[str, Any]:
     """`Trainer` arguments for the stored run. `overrides` may name the trainer's or the algorithm's settings."""
     owner = f"The run in {out}"
-    with _reading(out):
+    with reading(out):
         algorithm: Any = overrides.pop("algorithm", None) or algorithm_from_json(stored["algorithm"], owner)
         require_algorithm(algorithm)
         source = EnvSource.from_json(stored["env"], owner, env, overrides.pop("env_kwargs", None))
         arguments = {key: stored[key] for key in ("envs", "seed", "batch_mode", "loggers")}
         arguments |= {"checkpoints": Checkpoints(**stored["checkpoints"]), "callbacks": None, "evaluation": None}
-        if stored["evaluation"] and "evaluation" not in overrides:
-            arguments["evaluation"] = _evaluation(stored, source, owner)
+        if "evaluation" not in overrides:
+            arguments["evaluation"] = stored_evaluation(stored, env, owner)
         if "loggers" not in overrides and (own := [each for each in stored["loggers"] if not isinstance(each, str)]):
             raise PacelineError(f"{owner} had your own logger, {own[0]['object']}. Pass loggers= again.")
     names = [field.name for field in fields(algorithm)] if is_dataclass(algorithm) else []
@@ -104,10 +104,13 @@ def resume_arguments(stored: Mapping[str, Any], out: Path, env: Any, overrides: 
     return arguments | overrides | {"algorithm": algorithm, "env": source.env, "env_kwargs": source.kwargs}
 
 
-def _evaluation(stored: Mapping[str, Any], training: EnvSource, owner: str) -> Evaluation:
+def stored_evaluation(stored: Mapping[str, Any], env: Any, owner: str) -> Evaluation | None:
+    """`env` is the training environment, if it was passed again."""
+    if stored["evaluation"] is None:
+        return None
     settings = dict(stored["evaluation"])
     if own := settings.pop("env"):
-        shared = training.env if own["name"] == stored["env"]["name"] != "<lambda>" else None
+        shared = env if env is not None and EnvSource(env).is_named(own["name"]) else None
         if (own["id"] is None and shared is None) or own["object_kwargs"]:
             raise PacelineError(f"{owner} was evaluated on your own {own['name']}. Pass evaluation= again.")
         source = EnvSource.from_json(own, owner, shared, None)
@@ -125,7 +128,8 @@ def _identity(config: Mapping[str, Any], overriding: bool) -> dict[str, Any]:
 
 
 @contextmanager
-def _reading(out: Path) -> Iterator[None]:
+def reading(out: Path) -> Iterator[None]:
+    """Names the config as the cause where it lacks what is asked of it."""
     try:
         yield
     except (KeyError, TypeError, AttributeError) as error:

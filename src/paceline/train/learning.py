@@ -15,6 +15,7 @@ from paceline.data.spaces import Spaces
 from paceline.data.stats import FrozenDict
 from paceline.data.trajectory import Trajectory, arrange, to_trajectory
 from paceline.errors import PacelineError
+from paceline.maths.compiling import is_small, jit
 from paceline.policy.acting import PolicyActor
 from paceline.policy.policy import Policy
 from paceline.train.update import begin, learn
@@ -26,15 +27,18 @@ class Learning:
     """Keeps `actor` supplied with the policy to collect with."""
 
     def __init__(self, algorithm: Algorithm, spaces: Spaces, lanes: int, seed: int, *, log_probs: bool = False) -> None:
-        self.algorithm, self.spaces, self.lanes, self.needs = algorithm, spaces, lanes, algorithm.needs
+        self.algorithm: Any = algorithm
+        self.spaces, self.lanes, self.needs = spaces, lanes, algorithm.needs
         self.round_steps = self.needs.rollout * lanes
         if self.round_steps > MOST_ROWS_A_ROUND:
             raise PacelineError(f"rollout times envs is {self.round_steps:,}. The limit is {MOST_ROWS_A_ROUND:,}.")
         self.steps = self.updates = 0
+        self._leaves: list[Any] = []
         self._all_valid = jax.device_put(np.ones((self.needs.rollout, lanes), bool))
         leaves, self._structure = jax.tree.flatten(begin(algorithm, spaces, lanes, seed))
-        self._learn = _compiled(algorithm, self._structure)
         self._take_up(leaves)
+        rows = self.needs.replayed.batch if self.needs.replayed else getattr(algorithm, "minibatch", self.round_steps)
+        self._learn = _compiled(self.algorithm, self._structure, is_small(self.policy.network.vector.size, rows))
         self.actor = PolicyActor(self.policy, lanes, explore=True, log_probs=log_probs)
         self._set_acting_policy()
 
@@ -59,9 +63,10 @@ class Learning:
         *totals, weights = np.asarray(vector).tolist()
         if not math.isfinite(weights + sum(totals)):
             broken = next((name for name, total in zip(names, totals, strict=True) if not math.isfinite(total)), None)
+            culprit = f"the loss {broken!r}" if broken else "a weight"
             raise PacelineError(
-                f"Training diverged by step {steps:,}: {f'the loss {broken!r}' if broken else 'a weight'} is not finite, "
-                "and was not saved. Try a lower learning_rate, or smaller rewards and observations."
+                f"Training diverged by step {steps:,}: {culprit} is not finite, and was not saved. "
+                "Try a lower learning_rate, or smaller rewards and observations."
             )
         losses = dict(zip(names, totals, strict=True)) if updates else {}
         self.updates += round(losses.pop("gradient_steps", updates))
@@ -106,7 +111,7 @@ class Learning:
 
 
 @lru_cache(maxsize=32)
-def _compiled(algorithm: Algorithm, structure: Any) -> Callable[..., Any]:
+def _compiled(algorithm: Any, structure: Any, small: bool) -> Callable[..., Any]:
     """Takes and gives flat lists, and all figures in one array, since each costs time at every call."""
 
     def learn_round(leaves: list[Any], fresh: Trajectory, counts: jax.Array) -> tuple[list[Any], list[Any], Any]:
@@ -116,7 +121,7 @@ def _compiled(algorithm: Algorithm, structure: Any) -> Callable[..., Any]:
         figures = jnp.stack([*losses.values(), sum(leaf.sum() for leaf in policy)])
         return jax.tree.leaves(learned), policy, {tuple(losses): figures}
 
-    return jax.jit(learn_round, donate_argnums=0)
+    return jit(learn_round, small=small, donate_argnums=0)
 
 
 def _without_trailing_zeros(array: np.ndarray) -> np.ndarray:

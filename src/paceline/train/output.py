@@ -19,7 +19,8 @@ class Output:
         """`stored` is the config of the run that is being resumed."""
         self.config, self.folder = config, folder
         self.best_score: float | None = None
-        self._id, self._goal = (stored.get("id"), stored.get("goal")) if stored else (uuid.uuid4().hex, None)
+        self._id: str = (stored or {}).get("id") or uuid.uuid4().hex
+        self._goal: dict[str, Any] | None = (stored or {}).get("goal")
         self._loggers = make_loggers(config.loggers, has_folder=folder is not None)
         if folder:
             self._loggers.insert(0, JsonLinesLogger())
@@ -91,7 +92,7 @@ class Output:
         # Not env_kwargs, which may hold secrets: some loggers send these to a service.
         settings = {"algorithm": described["algorithm"]["name"], "env": described["env"]["name"]}
         settings |= {key: described[key] for key in ("envs", "seed", "batch_mode")} | described["algorithm"]["settings"]
-        run = Run(str(self._id), self.folder.path if self.folder else None, settings, logged_steps)
+        run = Run(self._id, self.folder.path if self.folder else None, settings, logged_steps)
         with ExitStack() as stack:
             for logger in self._loggers:
                 logger.open(run)

@@ -23,7 +23,7 @@ from paceline.train.evaluation import Evaluator
 from paceline.train.learning import Learning
 from paceline.train.signals import Signals
 
-# With no evaluation, `stop_at` looks at a round's episodes, and back to this many, so that one lucky one cannot stop it.
+# With no evaluation, `stop_at` looks at a round's episodes, and back to this many, to outweigh a lucky one.
 SCORED_EPISODES = 10
 
 

@@ -103,6 +103,11 @@ class Trainer:
         return self._progress.learning.steps
 
     @property
+    def report(self) -> Report:
+        """The latest round's."""
+        return self._progress.report
+
+    @property
     def agent(self) -> Agent:
         """A snapshot of the policy as it is now."""
         return self._progress.agent()
@@ -115,7 +120,7 @@ class Trainer:
     def train(self, steps: int, stop_at: float | None = None) -> Report:
         """Runs whole rounds until the run's total reaches `steps`, or its score reaches `stop_at`."""
         deque(self.iterate(steps, stop_at), maxlen=0)
-        return self._progress.report
+        return self.report
 
     def iterate(self, steps: int, stop_at: float | None = None) -> Iterator[Report]:
         """As `train`, yielding each round's report. With evaluation, the first is of step 0."""

@@ -1,0 +1,37 @@
+"""The `paceline` command. Each subcommand parses, calls the API and prints, and is imported only when it runs."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from paceline import __version__
+from paceline.errors import PacelineError, refuse_unknown
+
+COMMANDS = {
+    "train": "train a policy: paceline train ppo CartPole-v1 --out runs/cartpole",
+    "resume": "carry on from a run's latest checkpoint: paceline resume runs/cartpole",
+    "eval": "score a saved policy: paceline eval runs/cartpole/best",
+    "check": "find the usual mistakes in an environment: paceline check my_module:MyEnv",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    command, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if command in ("-h", "--help", "help"):
+        listed = "\n".join(f"  {name:8}{summary}" for name, summary in COMMANDS.items())
+        print(f"usage: paceline COMMAND [--help]\n\nReinforcement learning.\n\ncommands:\n{listed}")
+        return 0
+    if command == "--version":
+        print(__version__)
+        return 0
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))  # For module:name. Last, so that no file here can stand in for a library.
+    try:
+        refuse_unknown([command], COMMANDS, "command")
+        return importlib.import_module(f"paceline.cli.{command}").run(rest)
+    except PacelineError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,85 @@
+"""Reads a run's description from TOML, YAML or JSON."""
+
+import json
+import re
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from paceline.errors import PacelineError
+
+MOST_BYTES = 1_000_000
+
+
+class _Loader(yaml.SafeLoader):
+    """Plain YAML silently keeps the last of two equal keys, and reads 1e-3 as text and 010 as eight."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        _unique((key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+        return super().construct_mapping(node, deep)
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        if self.check_event(yaml.AliasEvent):  # A few lines of them can stand for gigabytes.
+            raise PacelineError("aliases (*name) are not supported; write the value out")
+        return super().compose_node(parent, index)
+
+    def construct_whole_number(self, node: Any) -> int:
+        return int(node.value) if node.value.lstrip("+-").isdigit() else self.construct_yaml_int(node)
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]+[eE][-+]?\d+$"), list("-+.0123456789"))
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_whole_number)
+
+_READERS = {
+    ".toml": lambda data: tomllib.loads(data.decode("utf-8-sig")),
+    ".json": lambda data: json.loads(data, object_pairs_hook=_unique),
+    ".yaml": lambda data: yaml.load(data, _Loader),
+    ".yml": lambda data: yaml.load(data, _Loader),
+}
+
+
+def read_config(name: str) -> dict[str, Any]:
+    path = Path(name).expanduser()
+    if (reader := _READERS.get(path.suffix.lower())) is None:
+        raise PacelineError(f"The config {path} must end in {', '.join(_READERS)}.")
+    try:
+        with path.open("rb") as file:
+            if len(data := file.read(MOST_BYTES + 1)) > MOST_BYTES:
+                raise PacelineError(f"it is over {MOST_BYTES:,} bytes")
+        return table(reader(data), "it")
+    except OSError as error:
+        raise PacelineError(f"Cannot read the config {path}: {error.strerror}. Check the path.") from error
+    except (UnicodeError, yaml.reader.ReaderError) as error:
+        raise PacelineError(f"The config {path} is not UTF-8 text. Save it with that encoding.") from error
+    except (ValueError, yaml.YAMLError, RecursionError) as error:
+        raise PacelineError(f"Cannot read the config {path}: {' '.join(str(error).split()).rstrip('.')}.") from error
+
+
+def read_env_kwargs(value: Any) -> dict[str, Any]:
+    """From a config's table, or from a flag's JSON. Their keys are the environment's, and stay as they are."""
+    try:
+        kwargs = yaml.load(value, _Loader) if isinstance(value, str) else {} if value is None else value
+    except (ValueError, yaml.YAMLError, RecursionError):
+        kwargs = None
+    if not (isinstance(kwargs, dict) and all(isinstance(key, str) and key.isidentifier() for key in kwargs)):
+        raise PacelineError(f"""env_kwargs must be like '{{"g": 9.81}}', got {value!r:.80}.""")
+    return kwargs
+
+
+def table(value: Any, name: str) -> dict[str, Any]:
+    """A table of our own settings, whose keys may be in any case and have hyphens."""
+    if not isinstance(value, dict):
+        raise PacelineError(f"{name} must be a table of names and values, not {value!r:.80}.")
+    return _unique((re.sub(r"[-\s]", "_", str(key).strip().lower()), item) for key, item in value.items())
+
+
+def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    result = {}
+    for key, value in pairs:
+        if key in result:
+            raise PacelineError(f"{key!r} is set twice; keep one.")
+        result[key] = value
+    return result

@@ -1,0 +1,75 @@
+"""Parsing that the commands share. Values stay text here, and the API's own checks convert them."""
+
+import argparse
+import dataclasses
+from typing import Any, NoReturn, get_origin
+
+from paceline.errors import PacelineError, suggest
+from paceline.settings import hints
+
+
+class Parser(argparse.ArgumentParser):
+    """`parse` gives only the options that were typed, so that they can override a file or a preset."""
+
+    def __init__(self, command: str, description: str) -> None:
+        super().__init__(
+            f"paceline {command}", None, description, argument_default=argparse.SUPPRESS, allow_abbrev=False
+        )
+        self.add_argument("--json", action="store_true", help="print the result as one JSON object")
+
+    def parse(self, arguments: list[str]) -> dict[str, Any]:
+        spelt = [_with_hyphens(argument) for argument in arguments]
+        flags = [flag for action in self._actions for flag in action.option_strings]
+        for flag in (argument.partition("=")[0] for argument in spelt if argument.startswith("--")):
+            if flag not in flags:
+                raise PacelineError(f"Unknown option {flag}. {suggest(flag, flags)}")
+        return vars(self.parse_intermixed_args(spelt))
+
+    def error(self, message: str) -> NoReturn:
+        raise PacelineError(f"{message}. See {self.prog} --help.")
+
+    def add_env(self, help: str, *, required: bool = False) -> None:
+        self.add_argument("env", metavar="ENV", nargs=None if required else "?", help=help)
+        self.add_argument("--env-kwargs", metavar="JSON", help="""the environment's arguments, such as '{"g": 9.81}'""")
+
+    def add_callbacks(self) -> None:
+        self.add_argument(
+            "--callback", dest="callbacks", action="append", metavar="MODULE:NAME", help="may be repeated"
+        )
+
+    def add_training(self) -> None:
+        self.add_argument("--steps", metavar="N", help="train until the run has taken this many steps")
+        self.add_argument("--stop-at", metavar="SCORE", help="stop once the mean return reaches this")
+        self.add_argument("--batch-mode", metavar="MODE", help="truncate_episodes or complete_episodes")
+        self.add_argument("--eval-every", metavar="N", help="steps between evaluations; 0 for none")
+        self.add_argument("--eval-episodes", metavar="N", help="episodes in each evaluation")
+        self.add_argument("--checkpoint-seconds", metavar="S", help="seconds between checkpoints")
+        self.add_argument(
+            "--logger",
+            dest="loggers",
+            action="append",
+            metavar="NAME",
+            help="csv, tensorboard, wandb or mlflow; may be repeated",
+        )
+        self.add_argument("--quiet", action="store_true", help="show no progress")
+        self.add_callbacks()
+
+    def add_settings(self, algorithm: Any) -> None:
+        """A flag for each field of an algorithm's class."""
+        group = self.add_argument_group(f"{algorithm.__name__} settings")
+        for field in dataclasses.fields(algorithm) if dataclasses.is_dataclass(algorithm) else ():
+            hint, default = hints(algorithm)[field.name], field.default
+            shown = " ".join(map(str, default)) if isinstance(default, tuple) else default
+            options: dict[str, Any] = {
+                "help": f"{field.metadata.get('help', '')} (default: {shown})".replace("%", "%%")
+            }
+            if hint is bool:
+                options["action"] = argparse.BooleanOptionalAction
+            else:
+                options |= {"metavar": "X", "nargs": "+" if get_origin(hint) is tuple else None}
+            group.add_argument(_with_hyphens(f"--{field.name}"), dest=field.name, default=argparse.SUPPRESS, **options)
+
+
+def _with_hyphens(argument: str) -> str:
+    flag, equals, value = argument.partition("=")
+    return flag.replace("_", "-") + equals + value if argument.startswith("--") else argument

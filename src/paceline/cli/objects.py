@@ -1,0 +1,75 @@
+"""Turns the text of flags and config files into the API's objects."""
+
+import dataclasses
+from typing import Any
+
+from paceline.algorithms.registry import algorithm_class
+from paceline.cli.config_file import table
+from paceline.envs.source import import_name
+from paceline.errors import PacelineError, refuse_unknown
+from paceline.settings import checked, hints
+from paceline.train.evaluation import Evaluation
+from paceline.train.folder import Checkpoints
+
+EVALUATE_EVERY = 10_000
+
+
+def find_algorithm(name: Any) -> Any:
+    """A built-in class, or the class or ready-made algorithm that `module:name` names."""
+    return import_name(name) if isinstance(name, str) and ":" in name else algorithm_class(name)
+
+
+def class_of(algorithm: Any) -> type:
+    return algorithm if isinstance(algorithm, type) else type(algorithm)
+
+
+def setting_names(algorithm: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(algorithm)] if dataclasses.is_dataclass(algorithm) else []
+
+
+def take_settings(algorithm: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """Moves the algorithm's settings out of `options`."""
+    kind = class_of(algorithm)
+    settings = {name: options.pop(name) for name in setting_names(algorithm) if name in options}
+    for name, value in settings.items():
+        if isinstance(value, list) and all(isinstance(item, str) for item in value):
+            value = " ".join(value)
+        settings[name] = checked(f"{kind.__name__}'s {name}", value, hints(kind)[name])
+    return settings
+
+
+def make_algorithm(algorithm: Any, settings: dict[str, Any]) -> Any:
+    if isinstance(algorithm, type):
+        return algorithm(**settings)
+    return dataclasses.replace(algorithm, **settings) if settings else algorithm
+
+
+def make_callbacks(names: Any) -> list[Any]:
+    if wrong := [name for name in listed(names) if not (isinstance(name, str) and ":" in name)]:
+        raise PacelineError(f"Give a callback as module:name, not {wrong[0]!r}.")
+    return [found() if isinstance(found := import_name(name), type) else found for name in listed(names)]
+
+
+def make_loggers(names: Any, quiet: Any) -> list[Any]:
+    others = [name for name in listed(names) if name != "terminal"]
+    return others if checked("quiet", quiet, bool) else ["terminal", *others]
+
+
+def make_evaluation(base: Any, options: dict[str, Any]) -> Evaluation | None:
+    """`base` is a table of settings, or None or false for no evaluation. The flags in `options` override it."""
+    flags = {name: options[f"eval_{name}"] for name in ("every", "episodes") if f"eval_{name}" in options}
+    if base in (None, False) and not flags:
+        return None
+    settings: dict[str, Any] = {"every": EVALUATE_EVERY} | table(base or {}, "evaluation") | flags
+    refuse_unknown(settings, setting_names(Evaluation), "evaluation setting")
+    return Evaluation(**settings) if checked("Evaluation's every", settings["every"], int, at_least=0) else None
+
+
+def make_checkpoints(base: Any, options: dict[str, Any]) -> Checkpoints | None:
+    flags = {"every_seconds": options["checkpoint_seconds"]} if "checkpoint_seconds" in options else {}
+    settings = table(base or {}, "checkpoints") | flags
+    return Checkpoints(**settings) if settings else None
+
+
+def listed(value: Any) -> list[Any]:
+    return [] if value is None else value if isinstance(value, list) else [value]

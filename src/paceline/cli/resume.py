@@ -1,0 +1,59 @@
+"""`paceline resume`."""
+
+from typing import Any
+
+from paceline.cli import objects
+from paceline.cli.config_file import read_env_kwargs
+from paceline.cli.flags import Parser
+from paceline.cli.printing import keeping_output_clean
+from paceline.cli.train import train_and_show
+from paceline.errors import PacelineError
+from paceline.train.config import reading, stored_evaluation
+from paceline.train.folder import RunFolder
+from paceline.train.trainer import Trainer
+
+
+def run(arguments: list[str]) -> int:
+    parser = Parser(
+        "resume", "Carry on from the latest checkpoint, to the goal that the run had. Flags change the run."
+    )
+    parser.add_argument("out", metavar="FOLDER", help="the run's folder")
+    parser.add_env("needed only if the run used module:name or a function")
+    parser.add_argument("--algorithm", metavar="MODULE:NAME", help="needed only if the run used your own")
+    parser.add_training()
+    if not arguments or arguments[0].startswith("-"):
+        parser.parse(arguments)
+        raise PacelineError("Put the run's folder first, as in: paceline resume runs/cartpole")
+
+    folder = RunFolder(arguments[0])
+    stored = folder.read_config()
+    with reading(folder.path):
+        built_in = objects.find_algorithm(stored["algorithm"]["name"]) if stored["algorithm"]["built_in"] else None
+        if built_in:
+            parser.add_settings(built_in)
+        options = parser.parse(arguments)
+        goal = (stored["goal"] or {}) | {name: options[name] for name in ("steps", "stop_at") if name in options}
+        overrides = objects.take_settings(built_in, options) | _overrides(stored, options)
+    if "steps" not in goal:
+        raise PacelineError(f"The run in {folder.path} has no goal yet. Give --steps.")
+    with keeping_output_clean(options):
+        trainer = Trainer.resume(options["out"], options.get("env"), **overrides)
+    return train_and_show(trainer, goal["steps"], goal.get("stop_at"), options, [])
+
+
+def _overrides(stored: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    named = [name for name in stored["loggers"] if isinstance(name, str)] + options.get("loggers", [])
+    overrides = {
+        "env_kwargs": read_env_kwargs(options.get("env_kwargs")),
+        "callbacks": objects.make_callbacks(options.get("callbacks")),
+        "checkpoints": objects.make_checkpoints(stored["checkpoints"], options),
+        "batch_mode": options.get("batch_mode", stored["batch_mode"]),
+    }
+    if all(isinstance(name, str) for name in stored["loggers"]) or "loggers" in options:
+        overrides["loggers"] = objects.make_loggers(named, options.get("quiet", False))
+    if "algorithm" in options:
+        overrides["algorithm"] = objects.make_algorithm(objects.find_algorithm(options["algorithm"]), {})
+    if "eval_every" in options or "eval_episodes" in options:
+        base = stored_evaluation(stored, options.get("env"), f"The run in {options['out']}")
+        overrides["evaluation"] = objects.make_evaluation(base and vars(base), options)
+    return overrides

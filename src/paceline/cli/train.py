@@ -1,0 +1,111 @@
+"""`paceline train`. A flag overrides the config file, which overrides the preset."""
+
+from typing import Any
+
+from paceline.algorithms.registry import ALGORITHMS
+from paceline.cli import objects
+from paceline.cli.config_file import read_config, read_env_kwargs, table
+from paceline.cli.flags import Parser
+from paceline.cli.printing import keeping_output_clean, note, show
+from paceline.errors import PacelineError, refuse_unknown
+from paceline.settings import checked
+from paceline.train.presets import Preset, find_preset
+from paceline.train.trainer import Trainer
+
+DEFAULT_STEPS = 100_000
+_PASSED_ON = ("envs", "seed", "out", "batch_mode")
+_FILE_KEYS = (
+    *("algorithm", "env", "env_kwargs", "steps", "stop_at", "resume", "preset", "quiet", *_PASSED_ON),
+    *("evaluation", "checkpoints", "callbacks", "loggers"),
+)
+
+
+def run(arguments: list[str]) -> int:
+    algorithm, options = _read(arguments)
+    tuned = Preset(DEFAULT_STEPS, 0, {})
+    if checked("preset", options.get("preset", True), bool):
+        if found := find_preset(str(options["algorithm"]), options["env"]):
+            tuned, options = found, {"envs": found.envs} | options
+        used = "its preset (--no-preset for the defaults)" if found else "its defaults, since it has no preset there"
+        notes = [f"{objects.class_of(algorithm).__name__} on {options['env']}, with {used}."]
+    else:
+        notes = []
+    if options.get("out") is None:
+        notes.append("Nothing will be saved: add --out FOLDER to keep the policy.")
+    with keeping_output_clean(options):
+        trainer = Trainer(
+            objects.make_algorithm(algorithm, tuned.settings | objects.take_settings(algorithm, options)),
+            options["env"],
+            env_kwargs=options["env_kwargs"],
+            resume=checked("resume", options.get("resume", False), bool),
+            evaluation=objects.make_evaluation(options.get("evaluation", {}), options),
+            checkpoints=objects.make_checkpoints(options.get("checkpoints"), options),
+            callbacks=objects.make_callbacks(options.get("callbacks")),
+            loggers=objects.make_loggers(options.get("loggers"), options.get("quiet", False)),
+            **{name: options[name] for name in _PASSED_ON if name in options},
+        )
+    return train_and_show(trainer, options.get("steps", tuned.steps), options.get("stop_at"), options, notes)
+
+
+def train_and_show(trainer: Trainer, steps: Any, stop_at: Any, options: dict[str, Any], notes: list[str]) -> int:
+    with trainer, keeping_output_clean(options):
+        rounds = trainer.iterate(steps, stop_at)
+        for text in [*notes, f"Resuming from step {trainer.steps:,}."] if trainer.steps else notes:
+            note(text)
+        for _ in rounds:
+            pass
+    report, out = trainer.report, options.get("out")
+    lines = [f"The run has taken {report.steps:,} steps in {report.seconds:.1f} s."]
+    if trainer.best_score is not None:
+        lines.append(f"Best evaluation: {trainer.best_score:.6g}")
+    if out is not None:
+        lines.append(f"Policies: {out}/best and {out}/last")
+    show(options, report.to_json() | {"best_score": trainer.best_score}, lines)
+    return 0
+
+
+def _read(arguments: list[str]) -> tuple[Any, dict[str, Any]]:
+    """The flags depend on the algorithm, which may be in the file, so those two are found first."""
+    parser = _parser()
+    early = Parser("train", "")
+    early.add_argument("--config")
+    path = vars(early.parse_known_args([each for each in arguments if each not in ("-h", "--help")])[0]).get("config")
+    file = {} if path is None else _flattened(read_config(path))
+    leading = [each for each in arguments[:1] if not each.startswith("-")]
+    if leading and "algorithm" in file and leading[0].lower() not in ALGORITHMS and ":" not in leading[0]:
+        arguments = [str(file["algorithm"]), *arguments]  # The one word given is the environment.
+        leading = arguments[:1]
+    names = [*leading, *(each for each in arguments if each.lower() in ALGORITHMS), file.get("algorithm")]
+    if algorithm := names[0] and objects.find_algorithm(names[0]):
+        parser.add_settings(objects.class_of(algorithm))
+    flags = parser.parse(arguments)
+    options = file | flags
+    if not algorithm or options["algorithm"] != names[0] or not isinstance(options.get("env"), str):
+        raise PacelineError("Name an algorithm and then an environment, as in: paceline train ppo CartPole-v1")
+    refuse_unknown(file, [*_FILE_KEYS, *objects.setting_names(algorithm)], f"setting in {path}:")
+    options["env_kwargs"] = read_env_kwargs(file.get("env_kwargs")) | read_env_kwargs(flags.get("env_kwargs"))
+    return algorithm, options
+
+
+def _flattened(file: dict[str, Any]) -> dict[str, Any]:
+    """The algorithm's settings may stand at the top, or with its `name` in a table `algorithm`."""
+    if not isinstance(file.get("algorithm"), dict):
+        return file
+    settings = table(file.pop("algorithm"), "algorithm")
+    if twice := settings.keys() & file.keys():
+        raise PacelineError(f"The config sets {min(twice)!r} twice. Keep one.")
+    return file | {"algorithm" if key == "name" else key: value for key, value in settings.items()}
+
+
+def _parser() -> Parser:
+    parser = Parser("train", "Train a policy. `paceline train ALGORITHM --help` lists that algorithm's settings too.")
+    parser.add_argument("algorithm", metavar="ALGORITHM", nargs="?", help=f"{', '.join(ALGORITHMS)} or module:name")
+    parser.add_env("a Gymnasium id, or module:name of a class or function")
+    parser.add_argument("--config", metavar="FILE", help="a TOML, YAML or JSON file; flags override it")
+    parser.add_argument("--out", metavar="FOLDER", help="where to keep policies, checkpoints and logs")
+    parser.add_argument("--resume", action="store_true", help="carry on with the run in --out, if there is one")
+    parser.add_argument("--seed", metavar="N", help="(default: 0)")
+    parser.add_argument("--envs", metavar="N", help="copies of the environment")
+    parser.add_argument("--no-preset", dest="preset", action="store_false", help="use the algorithm's own defaults")
+    parser.add_training()
+    return parser

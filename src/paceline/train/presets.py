@@ -1,0 +1,106 @@
+"""Tuned settings for the classic-control, Box2D and MuJoCo tasks. Many start from RL Baselines3 Zoo's values."""
+
+import re
+from typing import Any, NamedTuple
+
+from paceline.algorithms.registry import algorithm_class
+from paceline.errors import PacelineError, suggest
+from paceline.maths import Linear
+
+
+class Preset(NamedTuple):
+    steps: int  # A budget in which it usually learns.
+    envs: int
+    settings: dict[str, Any]
+
+
+def _preset(steps: int, envs: int, **settings: Any) -> Preset:
+    return Preset(steps, envs, settings)
+
+
+_MUJOCO = ("Ant", "HalfCheetah", "Hopper", "Humanoid", "HumanoidStandup", "Swimmer", "Walker2d")
+_SMALL_MUJOCO = ("InvertedDoublePendulum", "InvertedPendulum", "Pusher", "Reacher")
+_MUJOCO_PPO = {"rollout": 256, "initial_std": 0.6, "learning_rate": Linear(3e-4, 3e-5, 1_000_000)}
+_LANDER_PPO = _preset(1_000_000, 16, rollout=256, epochs=4, gamma=0.999, gae_lambda=0.98, entropy_weight=0.01)
+_WALKER_SAC = {"learning_rate": 7e-4, "gamma": 0.98, "tau": 0.02, "capacity": 300_000, "warmup": 10_000}
+
+PRESETS: dict[str, dict[str, Preset]] = {
+    "ppo": {
+        "CartPole": _preset(
+            100_000,
+            8,
+            rollout=32,
+            minibatch=256,
+            epochs=20,
+            gamma=0.98,
+            gae_lambda=0.8,
+            learning_rate=Linear(1e-3, 1e-4, 100_000),
+        ),
+        "Acrobot": _preset(200_000, 16, rollout=128, epochs=4, gae_lambda=0.94),
+        "MountainCar": _preset(1_000_000, 16, rollout=16, epochs=4, gae_lambda=0.98),
+        "MountainCarContinuous": _preset(200_000, 8, rollout=256, gamma=0.999, initial_std=2.0, entropy_weight=0.01),
+        "Pendulum": _preset(200_000, 8, rollout=256, gamma=0.9, learning_rate=1e-3),
+        "LunarLander": _LANDER_PPO,
+        "LunarLanderContinuous": _LANDER_PPO,
+        "BipedalWalker": _preset(2_000_000, 16, rollout=512, minibatch=128, initial_std=0.6),
+        "BipedalWalkerHardcore": _preset(
+            20_000_000, 16, rollout=1024, minibatch=256, hidden=(256, 256), entropy_weight=0.001
+        ),
+        **{task: _preset(1_000_000, 8, **_MUJOCO_PPO) for task in _MUJOCO},
+        **{task: _preset(300_000, 8, **_MUJOCO_PPO) for task in _SMALL_MUJOCO},
+        "Swimmer": _preset(1_000_000, 8, **_MUJOCO_PPO, gamma=0.9999, gae_lambda=0.98),
+    },
+    "dqn": {
+        "CartPole": _preset(
+            100_000,
+            4,
+            learning_rate=Linear(1e-3, 1e-4, 100_000),
+            epsilon=Linear(1.0, 0.04, 10_000),
+            target_sync_updates=100,
+        ),
+        "Acrobot": _preset(100_000, 4, epsilon=Linear(1.0, 0.1, 12_000), batch=128),
+        "MountainCar": _preset(
+            200_000,
+            4,
+            learning_rate=2e-3,
+            gamma=0.98,
+            batch=128,
+            updates_per_step=0.5,
+            capacity=20_000,
+            epsilon=Linear(1.0, 0.07, 24_000),
+        ),
+        "LunarLander": _preset(300_000, 4, hidden=(256, 256), batch=128, epsilon=Linear(1.0, 0.05, 30_000)),
+    },
+    "sac": {
+        "Pendulum": _preset(
+            20_000, 1, hidden=(64, 64), learning_rate=2e-3, gamma=0.98, tau=0.02, warmup=200, capacity=100_000
+        ),
+        "MountainCarContinuous": _preset(
+            100_000, 1, hidden=(64, 64), gamma=0.999, n_step=10, warmup=50_000, capacity=100_000
+        ),
+        "LunarLanderContinuous": _preset(500_000, 1, learning_rate=7e-4, tau=0.01, warmup=10_000),
+        "BipedalWalker": _preset(500_000, 1, **_WALKER_SAC),
+        "BipedalWalkerHardcore": _preset(
+            10_000_000, 1, learning_rate=3e-4, tau=0.01, warmup=10_000, temperature=0.005, learn_temperature=False
+        ),
+        **{task: _preset(1_000_000, 1, warmup=10_000) for task in _MUJOCO},
+        **{task: _preset(100_000, 1) for task in _SMALL_MUJOCO},
+        "Swimmer": _preset(1_000_000, 1, warmup=10_000, gamma=0.9999),
+    },
+}
+
+
+def find_preset(algorithm: str, env: str) -> Preset | None:
+    """Every version of a task has the same preset."""
+    return PRESETS.get(algorithm.strip().lower(), {}).get(re.sub(r"-v\d+$", "", env))
+
+
+def preset(algorithm: str, env: str) -> dict[str, Any]:
+    """Tuned arguments for `Trainer(**preset("ppo", "CartPole-v1"))`: `algorithm`, `env` and `envs`."""
+    kind = algorithm_class(algorithm)
+    if (found := find_preset(algorithm, str(env))) is None:
+        tasks = PRESETS[kind.__name__.lower()]
+        raise PacelineError(
+            f"There is no {kind.__name__} preset for {env!r}. {suggest(env, tasks)} Or use the defaults."
+        )
+    return {"algorithm": kind(**found.settings), "env": env, "envs": found.envs}
