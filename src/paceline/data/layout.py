@@ -1,6 +1,7 @@
 """How the values of a space lie in NumPy arrays. A nested space is one structured dtype, so a column is one array."""
 
 from collections.abc import Callable, Mapping
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -28,8 +29,13 @@ class Layout:
         self.leaves = _leaves(space, name, ())
         self.nested = isinstance(space, Dict | Tuple)
         self.dtype = _dtype(space)
+        self.rows_are_values = not self.nested and not (isinstance(space, Box) and not space.shape)
         self.pack = _packer(space, name)
         """Checks one value, and returns it in a form that can be assigned to a row of `zeros`."""
+        # A Box of shape () holds arrays, where a Discrete holds scalars.
+        self._copiers: dict[Path, Any] = {
+            path: np.array if isinstance(leaf, Box) else copy for path, leaf in self.leaves
+        }
         self._compute_dtypes = {path: _compute_dtype(leaf) for path, leaf in self.leaves}
 
     def __reduce__(self) -> tuple[type, tuple[Space, str]]:
@@ -47,7 +53,7 @@ class Layout:
 
     def unpack(self, row: Any) -> Any:
         """One row as an environment would give or take it. It shares no memory with `row`."""
-        return self.nest(lambda path: field(row, path).copy()) if self.nested else row.copy()
+        return self.nest(lambda path: self._copiers[path](field(row, path)))
 
     def tree(self, array: np.ndarray) -> Tree:
         """Copies of the array's fields, in the dtypes that networks compute with."""

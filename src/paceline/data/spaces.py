@@ -80,7 +80,7 @@ def _build(stored: dict[str, Any]) -> Space:
             return Discrete(stored["n"], start=stored["start"], dtype=stored["dtype"])
         case "MultiDiscrete":
             return MultiDiscrete(stored["n"], stored["dtype"], start=stored["start"])
-    return MultiBinary(stored["shape"])
+    return MultiBinary(stored["shape"][0] if len(stored["shape"]) == 1 else stored["shape"])
 
 
 def _meaning(stored: dict[str, Any], bounds: bool) -> Any:

@@ -71,7 +71,9 @@ class Copies:
         # This loop is the hottest in the library. Plain float arrays are checked for NaN all at once, after it.
         shape, dtype = observations.shape[1:], self._plain_dtype
         # An environment may write into the action that it is given.
-        given = list(map(self.spaces.actions.unpack, actions)) if self.spaces.actions.nested else actions.copy()
+        given = (
+            actions.copy() if self.spaces.actions.rows_are_values else list(map(self.spaces.actions.unpack, actions))
+        )
         try:
             for row, index in enumerate(indices):
                 taken[index] += 1

@@ -37,7 +37,7 @@ class Distribution(Protocol):
 class Categorical(NamedTuple):
     """Independent choices along the last axis. A logit of minus infinity is never chosen."""
 
-    logits: Float[Array, "batch *shape choice"]
+    logits: Float[Array, "batch ... choice"]
 
     @property
     def noise_size(self) -> int:
@@ -86,7 +86,7 @@ class Greedy(NamedTuple):
 class Gaussian(NamedTuple):
     """Independent normals. Samples may pass `low` and `high`, to which the environment's actions are clipped."""
 
-    mean: Float[Array, "batch *shape"]
+    mean: Float[Array, "batch ..."]
     log_std: Any
     low: Any = -np.inf
     high: Any = np.inf
@@ -121,8 +121,8 @@ class Gaussian(NamedTuple):
 class SquashedGaussian(NamedTuple):
     """The tanh of independent normals (Haarnoja et al., 2018, appendix C)."""
 
-    mean: Float[Array, "batch *shape"]
-    log_std: Float[Array, "batch *shape"]
+    mean: Float[Array, "batch ..."]
+    log_std: Float[Array, "batch ..."]
 
     @property
     def noise_size(self) -> int:
@@ -156,7 +156,7 @@ class SquashedGaussian(NamedTuple):
 class Uniform(NamedTuple):
     """Even over [-1, 1] in each dimension."""
 
-    centre: Float[Array, "batch *shape"]
+    centre: Float[Array, "batch ..."]
 
     @property
     def noise_size(self) -> int:

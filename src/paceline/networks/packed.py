@@ -35,6 +35,9 @@ class Packed:
         shapes = tuple(leaf.shape for _, leaf in named)
         return cls(vector, Packing(structure, names, shapes, (fixed_structure, tuple(leaves))))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Packed.of, (self.module,)  # A module can be copied, but its tree structure cannot.
+
     @property
     def module(self) -> Any:
         weights = jax.tree.unflatten(self.packing.structure, self.named().values())

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paceline.algorithms.base import Algorithm
 from paceline.data.spaces import Spaces
 from paceline.data.stats import FrozenDict
 from paceline.data.trajectory import Trajectory, arrange, to_trajectory
@@ -26,8 +25,8 @@ MOST_ROWS_A_ROUND = 50_000_000
 class Learning:
     """Keeps `actor` supplied with the policy to collect with."""
 
-    def __init__(self, algorithm: Algorithm, spaces: Spaces, lanes: int, seed: int, *, log_probs: bool = False) -> None:
-        self.algorithm: Any = algorithm
+    def __init__(self, algorithm: Any, spaces: Spaces, lanes: int, seed: int, *, log_probs: bool = False) -> None:
+        self.algorithm = algorithm
         self.spaces, self.lanes, self.needs = spaces, lanes, algorithm.needs
         self.round_steps = self.needs.rollout * lanes
         if self.round_steps > MOST_ROWS_A_ROUND:

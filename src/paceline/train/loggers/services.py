@@ -17,30 +17,29 @@ class TensorBoardLogger(Logger):
         _require("tensorboardX", "tensorboard")
 
     def open(self, run: Run) -> None:
-        folder = run.file("tensorboard")
-        # TensorBoard reads files in order of name, which holds the time only to the second.
-        suffix = f".{len(list(folder.glob('events.*'))):06d}"
-        writer = importlib.import_module("tensorboardX").SummaryWriter
-        self._make = lambda: writer(
-            str(folder), purge_step=run.logged_steps + 1, filename_suffix=suffix, comet_config={"disabled": True}
-        )
-        self._writer = self._make()
+        # The client's SummaryWriter queues events for a thread, and its flush does not wait for them.
+        from tensorboardX import RecordWriter
+        from tensorboardX.proto.event_pb2 import SessionLog
+
+        (folder := run.file("tensorboard")).mkdir(exist_ok=True)
+        number = len(list(folder.iterdir()))  # TensorBoard reads files in order of name.
+        self._writer = RecordWriter(str(folder / f"events.out.tfevents.{number:06d}.paceline"))
+        self._add(file_version="brain.Event:2")
+        # This tells TensorBoard to drop any points from here on that a crashed run left.
+        self._add(step=run.logged_steps + 1, session_log={"status": SessionLog.START})
 
     def write(self, report: Report) -> None:
-        for name, value in _points(report).items():
-            self._writer.add_scalar(name, value, report.steps)
-
-    def flush(self) -> None:
-        # The client's own flush does not wait for its queue.
-        events = self._writer.file_writer.event_writer
-        while not events._event_queue.empty():
-            time.sleep(0.005)
-        self._writer.flush()
-
-    stop = flush
+        values = [{"tag": name, "simple_value": value} for name, value in _points(report).items()]
+        self._add(step=report.steps, summary={"value": values})
 
     def close(self) -> None:
         self._writer.close()
+
+    def _add(self, **fields: Any) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+
+        self._writer.write(Event(wall_time=time.time(), **fields).SerializeToString())
+        self._writer.flush()
 
 
 class WandbLogger(Logger):
@@ -67,7 +66,7 @@ class WandbLogger(Logger):
             raise PacelineError(
                 f"Weights & Biases could not start: {error} Log in, or set WANDB_MODE=offline."
             ) from error
-        self._next_step = self._run.starting_step
+        self._next_step = self._run.step
 
     def write(self, report: Report) -> None:
         if report.steps >= self._next_step:  # It cannot drop rows from before a crash, so those stand.

@@ -1,0 +1,112 @@
+"""Times paceline beside its peers, taking turns, and prints tables of medians. Run nothing else meanwhile.
+
+Each peer is installed into an environment of its own under $PEERS (default .peers), which takes a few minutes once.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+from timers.workloads import SCORE_TASKS, WORKLOADS
+
+HERE = Path(__file__).resolve().parent
+PEERS_FOLDER = Path(os.environ.get("PEERS", HERE.parent / ".peers")).resolve()
+COMMON = ["torch==2.13.0", "gymnasium[mujoco]"]
+REQUIREMENTS = {
+    "sb3": ["stable-baselines3==2.9.2", "sbx-rl==0.28.0"],
+    "tianshou": ["tianshou==2.1.0"],
+    "rllib": ["ray[rllib]==2.61.0"],
+}
+# Each library's environment, and its timer.
+TIMERS = {
+    "paceline": (None, ["time_paceline.py"]),
+    "sbx": ("sb3", ["time_baselines.py", "sbx"]),
+    "sb3": ("sb3", ["time_baselines.py", "stable_baselines3"]),
+    "tianshou": ("tianshou", ["time_tianshou.py"]),
+    "rllib": ("rllib", ["time_rllib.py"]),
+}
+BASELINES = ("paceline", "sbx", "sb3")
+LONG_ROLLOUT = 32  # paceline's default with replay.
+
+
+def python_for(library):
+    if (name := TIMERS[library][0]) is None:
+        return sys.executable
+    folder = PEERS_FOLDER / name
+    if not (folder / "ready").exists():
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        subprocess.run([folder / "bin/pip", "install", "--quiet", *COMMON, *REQUIREMENTS[name]], check=True)
+        (folder / "ready").touch()
+    return folder / "bin/python"
+
+
+def measure(library, *arguments):
+    script, *options = TIMERS[library][1]
+    # No compilation cache, and the usual cache of Python's bytecode.
+    unset = ("JAX_COMPILATION_CACHE_DIR", "PYTHONDONTWRITEBYTECODE")
+    variables = {name: value for name, value in os.environ.items() if name not in unset}
+    with tempfile.TemporaryDirectory() as folder:
+        command = [python_for(library), HERE / "timers" / script, *options, *map(str, arguments)]
+        done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True, check=False)
+    if not (results := [line for line in done.stdout.splitlines() if line.startswith('{"result"')]):
+        sys.exit(f"{library} failed on {arguments}:\n{done.stderr[-3000:]}")
+    result = json.loads(results[0])["result"]
+    print(f"{library} {arguments[1]}: {result:.1f}", file=sys.stderr)
+    return result
+
+
+def print_row(label, columns, libraries, repeats, arguments, *, higher_is_better):
+    runs = [{library: measure(library, *arguments(repeat)) for library in libraries} for repeat in range(repeats)]
+    medians = {library: median(run[library] for run in runs) for library in libraries}
+    leads = [medians["paceline"] / medians[library] for library in libraries[1:]]
+    ratio = f"{min(leads) if higher_is_better else 1 / max(leads):.2f}×" if leads else ""
+    form = ",.0f" if higher_is_better else ".1f"
+    cells = [format(medians[library], form) if library in medians else "" for library in columns]
+    print(f"| {label} | {' | '.join(cells)} | {ratio} |", flush=True)
+
+
+def print_header(unit, columns):
+    print(f"\n| {unit} | {' | '.join(columns)} | lead |\n{'|---' * (len(columns) + 2)}|", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peers", nargs="*", default=list(TIMERS)[1:], choices=list(TIMERS)[1:])
+    parser.add_argument("--workloads", nargs="*", default=list(WORKLOADS), choices=WORKLOADS)
+    parser.add_argument("--scores", nargs="*", default=list(SCORE_TASKS), choices=SCORE_TASKS)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=6)
+    options = parser.parse_args()
+    libraries = ["paceline", *options.peers]
+    baselines = [library for library in libraries if library in BASELINES]
+    for library in libraries:
+        python_for(library)
+
+    def print_rates(label, among, *arguments):
+        print_row(label, libraries, among, options.repeats, lambda _: ("rate", *arguments), higher_is_better=True)
+
+    print_header("steps a second", libraries)
+    for name in options.workloads:
+        print_rates(name, libraries, name, options.seconds)
+        if not WORKLOADS[name].epochs:
+            print_rates(f"{name}, rollout {LONG_ROLLOUT}", baselines, name, options.seconds, LONG_ROLLOUT)
+    print_header("seconds to the score", baselines)
+    for name in options.scores:
+        print_row(
+            name,
+            baselines,
+            baselines,
+            5,
+            lambda seed, name=name: ("score", name, seed, time.time()),
+            higher_is_better=False,
+        )
+
+
+if __name__ == "__main__":
+    main()

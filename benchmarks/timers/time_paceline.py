@@ -1,0 +1,44 @@
+"""time_paceline.py rate WORKLOAD SECONDS [ROLLOUT], or time_paceline.py score TASK SEED LAUNCHED."""
+
+import sys
+
+from workloads import EPSILON, REPLAY_CAPACITY, SCORE_TASKS, RateClock, chosen, time_to_score
+
+from paceline import DQN, PPO, SAC, Trainer, evaluate, preset
+
+
+def rate(name, seconds, rollout=None):
+    work = chosen(name, rollout)
+    shared = {"hidden": work.hidden, "rollout": work.rollout}
+    replay = {
+        "batch": work.batch,
+        "warmup": work.warmup,
+        "capacity": REPLAY_CAPACITY,
+        "updates_per_step": 1 / work.envs,
+    }
+    if work.algorithm == "ppo":
+        normalizing = {"normalize_observations": work.normalize, "normalize_rewards": work.normalize}
+        algorithm = PPO(epochs=work.epochs, minibatch=work.batch, **normalizing, **shared)
+    elif work.algorithm == "dqn":
+        algorithm = DQN(double=False, dueling=False, n_step=1, epsilon=EPSILON, **replay, **shared)
+    else:
+        algorithm = SAC(**replay, **shared)
+    clock = RateClock(work, seconds)
+    for report in Trainer(algorithm, work.env, envs=work.envs).iterate(10**9):
+        if not clock.running(report.steps):
+            break
+
+
+def score(name, seed, launched):
+    task = SCORE_TASKS[name]
+    trainer = Trainer(**preset(task.algorithm, task.env), seed=int(seed))
+    time_to_score(
+        task,
+        launched,
+        trainer.train,
+        lambda: evaluate(trainer.agent, task.env, 20, envs=20, seed=1000 + trainer.steps).return_mean,
+    )
+
+
+if __name__ == "__main__":
+    {"rate": rate, "score": score}[sys.argv[1]](*sys.argv[2:])
