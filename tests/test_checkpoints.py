@@ -383,3 +383,65 @@ def test_arrays_and_containers_keep_their_types(arrays):
         Tally("aab"),
     ]
     assert repr(decode(json.loads(json.dumps(encode(value, arrays), allow_nan=False)), arrays)) == repr(value)
+
+
+def test_state_that_an_environment_kept_across_episodes_is_not_lost_silently(caplog):
+    def env():
+        return gymnasium.wrappers.NormalizeObservation(Counter())
+
+    Trainer(Clocked(), env, envs=1, out="run", batch_mode="complete_episodes", loggers=[]).train(20)
+    Trainer.resume("run", env, algorithm=Clocked())
+    assert "could not be brought back exactly" in caplog.text
+
+
+def test_an_environment_with_the_older_random_state_resumes_exactly(caplog):
+    class Older(Counter):
+        def reset(self, *, seed=None):
+            self.np_random = self.np_random if seed is None else np.random.RandomState(seed)
+            self.rewards = self.np_random.rand(3)
+            return super().reset()
+
+    Trainer(Clocked(), Older, out="run", loggers=[]).train(64)
+    resumed, whole = Trainer.resume("run", Older, algorithm=Clocked()), Trainer(Clocked(), Older, loggers=[])
+    assert resumed.train(128).collected == whole.train(128).collected and not caplog.text
+
+
+def test_a_starting_value_cannot_be_overridden_to_no_effect():
+    Trainer(SMALL["sac"], "Pendulum-v1", out="run", loggers=[]).train(1)
+    with pytest.raises(PacelineError, match=r"temperature is 1\.0, not 0\.01"):
+        Trainer.resume("run", temperature=0.01)
+
+
+def test_a_rerun_mends_a_last_policy_that_a_crash_left_behind():
+    trainer = Trainer(SMALL["ppo"], "CartPole-v1", out="run", loggers=[])
+    stale = trainer.agent
+    trainer.train(128)
+    stale.save("run/last")
+    Trainer.resume("run").train(128)
+    assert same_weights(load("run/last"), trainer.agent)
+
+
+def test_overlapping_iterations_all_save_on_a_signal_and_give_the_handlers_back():
+    handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
+    trainers = [Trainer(Clocked(), Counter, out=out, loggers=[]) for out in "ab"]
+    first, second = (trainer.iterate(64) for trainer in trainers)
+    next(first), next(second), list(first), list(second)
+    assert [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)] == handlers
+    named = [trainer.iterate(1000) for trainer in trainers]
+    with pytest.raises(SystemExit):
+        for _ in zip(*named, strict=True):
+            os.kill(os.getpid(), signal.SIGTERM)
+    assert [Trainer.resume(out, Counter, algorithm=Clocked()).steps for out in "ab"] == [96, 96]
+    assert [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)] == handlers
+
+
+def test_a_users_own_signal_handler_may_let_training_go_on():
+    calls = []
+    before = signal.signal(signal.SIGTERM, lambda *_: calls.append(True))
+    try:
+        trainer = Trainer(Clocked(), Counter, loggers=[])
+        for _ in trainer.iterate(96):
+            os.kill(os.getpid(), signal.SIGTERM)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert (trainer.steps, len(calls)) == (96, 3)

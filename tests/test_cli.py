@@ -10,7 +10,7 @@ import paceline
 from paceline import PPO, Evaluation, Linear, Trainer, load, preset
 from paceline.cli import main
 
-QUICK = "--hidden 8 --rollout 16 --epochs 2 --minibatch 16 --envs 2 --eval-episodes 2"
+QUICK = "--hidden 8 --rollout 16 --epochs 2 --minibatch 16 --envs 2 --eval-every 64 --eval-episodes 2"
 
 
 @pytest.fixture
@@ -69,6 +69,8 @@ def test_your_own_code_is_named_by_module_and_passed_again(run):
     result = json.loads(run(f"train toys:Clocked {env} --rollout 5 --steps 40 --out run --json").out)
     assert result["collected"]["returns"] == [5] * 8
     assert "--algorithm module:name" in run("resume run", 2).err
+    resumed = run("resume run noisy:make --algorithm toys:Clocked --callback toys:Keep --steps 80 --json")
+    assert json.loads(resumed.out)["collected"]["steps"] == 40  # Its rollout is still 5.
     run(f"train ppo {env} {QUICK} --steps 32 --out ppo")
     assert "Pass it again" in run("eval ppo/best", 2).err and "Keep" in run("resume ppo noisy:make", 2).err
     assert json.loads(run("eval ppo/best noisy:make --json").out)["return_mean"] == 5
@@ -112,7 +114,8 @@ def test_each_format_gives_the_same_run_and_a_flag_overrides_it(name, run):
     Path(name).write_text(CONFIGS[name], encoding="utf-8-sig", newline="\r\n")
     run(f"train --config {name} --out a")
     run(
-        f"train --gamma 0.25 --no-normalize-rewards --eval-every 16 --config={name} --out b --hidden 4 4 --learning_rate 1"
+        f"train --gamma 0.25 --no-normalize-rewards --eval-every 16 --config={name} --out b --hidden 4 4 "
+        "--learning_rate 1"
     )
     a, b = (Trainer.resume(out) for out in "ab")
     expected = PPO(hidden=(8,), rollout=16, gamma=0.5, learning_rate=Linear(1e-3, 0, 1000))
@@ -182,3 +185,8 @@ def test_check_exits_by_what_it_finds(run):
     assert "No errors" in run("check CartPole-v1").out
     found = json.loads(run("""check toys:Counter --env-kwargs '{"rewards": [1, "x"]}' --json""", 2).out)
     assert "reward is 'x'" in found["errors"][0]
+
+
+def test_a_short_run_still_evaluates_what_it_learned(run):
+    run("train ppo CartPole-v1 --steps 600 --out run")
+    assert [row["steps"] for row in metrics("run") if "evaluation/return_mean" in row] == [0, 768]

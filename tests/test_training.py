@@ -17,6 +17,7 @@ from paceline import (
     DQN,
     PPO,
     SAC,
+    Agent,
     Callback,
     Checkpoints,
     Evaluation,
@@ -332,3 +333,27 @@ def test_closing_closes_every_environment_that_was_made():
     with Trainer(Clocked(), Closing, envs=2, evaluation=Evaluation(5, 1)) as trainer:
         trainer.train(1)
     assert len(closed) == 3 and trainer.agent.action_space == Discrete(2)
+
+
+def test_a_subclass_of_agent_is_evaluated_as_it_acts():
+    class Shielded(Agent):
+        def act(self, observation):
+            return self.allowed
+
+    agent, make = Shielded(Trainer(SMALL["ppo"], Counter).agent.policy), counters(3)
+    for agent.allowed in (0, 1):
+        evaluate(agent, make, 1)
+    assert [env.actions for env in make.made] == [[0, 0, 0], [1, 1, 1]]
+
+
+def test_the_trainers_agent_explores_afresh_at_each_use():
+    trainer = Trainer(SMALL["ppo"], "Pendulum-v1")
+    assert len({trainer.agent.act(np.zeros(3), explore=True).item() for _ in range(20)}) > 5
+
+
+def test_closing_from_a_callback_says_how_to_stop_early():
+    callback = Callback()
+    callback.on_train_result = lambda report: trainer.close()
+    trainer = Trainer(Clocked(), Counter, callbacks=callback)
+    with pytest.raises(PacelineError, match="use iterate and break"):
+        trainer.train(100)

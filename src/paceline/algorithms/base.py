@@ -47,7 +47,10 @@ class Needs:
 
 @runtime_checkable
 class Algorithm(Protocol):
-    """Frozen settings and pure functions. An algorithm never sees an environment, a buffer, a logger or a loop."""
+    """Frozen settings and pure functions. An algorithm never sees an environment, a buffer, a logger or a loop.
+
+    `STARTING_VALUES` may name settings that only `init` reads. Resume then refuses to change them.
+    """
 
     @property
     def needs(self) -> Needs: ...

@@ -55,6 +55,8 @@ class Progress(NamedTuple):
 class PPO(Settings):
     """On-policy, for any action space. The first one to try when steps are cheap."""
 
+    STARTING_VALUES = ("initial_std", "kl_penalty")
+
     gamma: float = setting(0.99, "discount", at_least=0, at_most=1)
     learning_rate: float | Schedule = setting(3e-4, "Adam's step size", at_least=0)
     hidden: tuple[int, ...] = setting((64, 64), "layer widths of the actor and of the critic", at_least=1)

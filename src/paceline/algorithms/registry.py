@@ -38,15 +38,22 @@ def algorithm_to_json(algorithm: Any) -> dict[str, Any]:
 
 
 def algorithm_from_json(stored: dict[str, Any], owner: str) -> Algorithm:
-    objects = [
-        value["object"] for value in stored["settings"].values() if isinstance(value, dict) and "object" in value
-    ]
+    objects = [value["object"] for value in stored["settings"].values() if _is_object(value)]
     if objects or not stored["built_in"]:
         raise PacelineError(
             f"{owner} used your own {(objects or [stored['name']])[0]}, and files never import code. "
             "Pass the algorithm again: as algorithm= in Python, or with --algorithm module:name."
         )
-    return algorithm_class(stored["name"])(**decode(stored["settings"]))
+    return algorithm_class(stored["name"])(**plain_settings(stored))
+
+
+def plain_settings(stored: dict[str, Any]) -> dict[str, Any]:
+    """The stored settings that are not objects of the user's."""
+    return decode({name: each for name, each in stored["settings"].items() if not _is_object(each)})
+
+
+def _is_object(stored: Any) -> bool:
+    return isinstance(stored, dict) and "object" in stored
 
 
 def _setting_to_json(value: Any) -> Any:

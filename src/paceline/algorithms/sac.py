@@ -39,6 +39,8 @@ class State(NamedTuple):
 class SAC(ReplaySettings):
     """Off-policy, for continuous actions with bounds. The first one to try when steps are costly."""
 
+    STARTING_VALUES = ("temperature",)
+
     gamma: float = setting(0.99, "discount", at_least=0, at_most=1)
     learning_rate: float | Schedule = setting(3e-4, "Adam's step size", at_least=0)
     hidden: tuple[int, ...] = setting((256, 256), "layer widths of the actor and of each critic", at_least=1)

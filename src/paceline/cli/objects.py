@@ -32,7 +32,7 @@ def take_settings(algorithm: Any, options: dict[str, Any]) -> dict[str, Any]:
     kind = class_of(algorithm)
     settings = {name: options.pop(name) for name in setting_names(algorithm) if name in options}
     for name, value in settings.items():
-        if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        if isinstance(value, list) and value and all(isinstance(item, str) for item in value):
             value = " ".join(value)
         settings[name] = checked(f"{kind.__name__}'s {name}", value, hints(kind)[name])
     return settings
@@ -55,12 +55,12 @@ def make_loggers(names: Any, quiet: Any) -> list[Any]:
     return others if checked("quiet", quiet, bool) else ["terminal", *others]
 
 
-def make_evaluation(base: Any, options: dict[str, Any]) -> Evaluation | None:
+def make_evaluation(base: Any, options: dict[str, Any], every: int) -> Evaluation | None:
     """`base` is a table of settings, or None or false for no evaluation. The flags in `options` override it."""
     flags = {name: options[f"eval_{name}"] for name in ("every", "episodes") if f"eval_{name}" in options}
     if base in (None, False) and not flags:
         return None
-    settings: dict[str, Any] = {"every": EVALUATE_EVERY} | table(base or {}, "evaluation") | flags
+    settings: dict[str, Any] = {"every": every} | table(base or {}, "evaluation") | flags
     refuse_unknown(settings, setting_names(Evaluation), "evaluation setting")
     return Evaluation(**settings) if checked("Evaluation's every", settings["every"], int, at_least=0) else None
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from paceline.algorithms.registry import plain_settings
 from paceline.cli import objects
 from paceline.cli.config_file import read_env_kwargs
 from paceline.cli.flags import Parser
@@ -29,14 +30,17 @@ def run(arguments: list[str]) -> int:
     stored = folder.read_config()
     with reading(folder.path):
         built_in = objects.find_algorithm(stored["algorithm"]["name"]) if stored["algorithm"]["built_in"] else None
-        if built_in:
-            parser.add_settings(built_in)
-        options = parser.parse(arguments)
-        goal = (stored["goal"] or {}) | {name: options[name] for name in ("steps", "stop_at") if name in options}
-        overrides = objects.take_settings(built_in, options) | _overrides(stored, options)
+        stored = {
+            key: stored[key] for key in ("algorithm", "batch_mode", "checkpoints", "evaluation", "goal", "loggers")
+        }
+    if built_in:
+        parser.add_settings(built_in)
+    options = parser.parse(arguments)
+    goal = (stored["goal"] or {}) | {name: options[name] for name in ("steps", "stop_at") if name in options}
     if "steps" not in goal:
         raise PacelineError(f"The run in {folder.path} has no goal yet. Give --steps.")
     with keeping_output_clean(options):
+        overrides = objects.take_settings(built_in, options) | _overrides(stored, options)
         trainer = Trainer.resume(options["out"], options.get("env"), **overrides)
     return train_and_show(trainer, goal["steps"], goal.get("stop_at"), options, [])
 
@@ -52,8 +56,9 @@ def _overrides(stored: dict[str, Any], options: dict[str, Any]) -> dict[str, Any
     if all(isinstance(name, str) for name in stored["loggers"]) or "loggers" in options:
         overrides["loggers"] = objects.make_loggers(named, options.get("quiet", False))
     if "algorithm" in options:
-        overrides["algorithm"] = objects.make_algorithm(objects.find_algorithm(options["algorithm"]), {})
+        found, had = objects.find_algorithm(options["algorithm"]), plain_settings(stored["algorithm"])
+        overrides["algorithm"] = objects.make_algorithm(found, objects.take_settings(found, had))
     if "eval_every" in options or "eval_episodes" in options:
         base = stored_evaluation(stored, options.get("env"), f"The run in {options['out']}")
-        overrides["evaluation"] = objects.make_evaluation(base and vars(base), options)
+        overrides["evaluation"] = objects.make_evaluation(base and vars(base), options, objects.EVALUATE_EVERY)
     return overrides

@@ -32,19 +32,22 @@ def run(arguments: list[str]) -> int:
         notes = []
     if options.get("out") is None:
         notes.append("Nothing will be saved: add --out FOLDER to keep the policy.")
+    steps = checked("steps", options.get("steps", tuned.steps), int, at_least=0)
+    # A short run still ends with an evaluation, or its best policy would be the untrained one.
+    every = min(tuned.steps // 20 if tuned.envs else objects.EVALUATE_EVERY, max(steps, 1))
     with keeping_output_clean(options):
         trainer = Trainer(
             objects.make_algorithm(algorithm, tuned.settings | objects.take_settings(algorithm, options)),
             options["env"],
             env_kwargs=options["env_kwargs"],
             resume=checked("resume", options.get("resume", False), bool),
-            evaluation=objects.make_evaluation(options.get("evaluation", {}), options),
+            evaluation=objects.make_evaluation(options.get("evaluation", {}), options, every),
             checkpoints=objects.make_checkpoints(options.get("checkpoints"), options),
             callbacks=objects.make_callbacks(options.get("callbacks")),
             loggers=objects.make_loggers(options.get("loggers"), options.get("quiet", False)),
             **{name: options[name] for name in _PASSED_ON if name in options},
         )
-    return train_and_show(trainer, options.get("steps", tuned.steps), options.get("stop_at"), options, notes)
+    return train_and_show(trainer, steps, options.get("stop_at"), options, notes)
 
 
 def train_and_show(trainer: Trainer, steps: Any, stop_at: Any, options: dict[str, Any], notes: list[str]) -> int:

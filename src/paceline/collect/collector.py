@@ -132,7 +132,7 @@ def _sampler(
         source = EnvSource(env, kwargs)
     copies = Copies(source, envs, keep_infos=detailed)
     actor: Actor
-    if isinstance(agent, Agent) and type(agent).act is Agent.act:
+    if type(agent) is Agent and "act" not in vars(agent):
         agent.policy.spaces.require_match(copies.spaces, owner, source.name)
         actor = PolicyActor(agent.policy, envs, explore=explore, log_probs=detailed)
     else:

@@ -48,12 +48,10 @@ class ResumableSampler:
         infos = replay(self.copies, history, rows["observation"], rows["return"])
         self._behind = False
         if cut := [lane for lane, each in enumerate(infos) if each is None or lane in lost]:
-            cause = (
-                "episode.user held more than plain data" if lost else "replaying did not reproduce them, or was long"
-            )
+            cause = "episode.user held more than plain data" if lost else "a replay differed, or would be too long"
             log.warning(
-                f"The episodes in progress in {len(cut)} of {len(infos)} copies were cut as truncated: {cause}. "
-                "Training goes on, but will not match an unbroken run exactly."
+                f"{len(cut)} of {len(infos)} environment copies could not be brought back exactly ({cause}). "
+                "Any episode in progress there was cut as truncated, and the run will differ from an unbroken one."
             )
         for lane in cut:
             self._sampler.abandon(lane)

@@ -74,7 +74,6 @@ class Sampler:
 
     def abandon(self, lane: int) -> None:
         """Gives up a lane's episode. Its rows so far stand, and it counts in no statistics."""
-        self.copies.end_episode(lane)
         self.between_episodes.add(lane)
 
     def _step(self, active: list[int], limited: bool) -> list[int]:
@@ -90,8 +89,6 @@ class Sampler:
             truncated = self._cut_endless(lanes, terminated, truncated)
         self._infos += infos
         ended = recorder.observed(lanes, rewards, observations, terminated, truncated)
-        for lane in ended:
-            copies.end_episode(lane)
         self.between_episodes.update(ended)
         return ended
 

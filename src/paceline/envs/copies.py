@@ -53,13 +53,15 @@ class Copies:
         self.history = History(self.count)
 
     def reset(self, index: int) -> tuple[Any, Info]:
+        env, taken = self.envs[index], self.history.taken[index]
+        self.history.starts[index] = Start(getattr(generator_of(env), "state", None) if taken else None, taken)
         try:
-            result = self.envs[index].reset(seed=None if self.history.starts[index].generator else self.seeds[index])
+            result = env.reset(seed=None if taken else self.seeds[index])
             if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
                 raise MisfitError(f"reset must return (observation, info), but returned {result!r:.80}")
             return self.spaces.observations.pack(result[0]), _snapshot(result[1]) if self.keep_infos else {}
         except Exception as error:
-            self._locate(error, index, f"at the reset after step {self.history.taken[index]}")
+            self._locate(error, index, f"at the reset after step {taken}")
             raise
 
     def step(self, indices: Sequence[int], actions: np.ndarray) -> Steps:
@@ -102,10 +104,6 @@ class Copies:
             raise
         return Steps(rewards, observations, terminated, truncated, infos)
 
-    def end_episode(self, index: int) -> None:
-        generator = self.envs[index].unwrapped.np_random.bit_generator.state
-        self.history.starts[index] = Start(generator, self.history.taken[index])  # type: ignore[arg-type]
-
     def call(self, method: str, args: tuple) -> list[Any]:
         """Calls a method of every copy, or of one of its wrappers."""
         if not self.envs[0].has_wrapper_attr(method):
@@ -133,6 +131,11 @@ class Copies:
             error.args = (f"{where}: {error}. Fix the environment; `paceline check` finds such mistakes.",)
         else:
             error.add_note(f"Raised by {where}.")
+
+
+def generator_of(env: gymnasium.Env) -> Any:
+    """The source of `np_random`'s bits, whether that is a Generator or the older RandomState."""
+    return getattr(env.unwrapped.np_random, "_bit_generator", None)
 
 
 def _has_time_limit(env: Any) -> bool:

@@ -1,4 +1,4 @@
-"""What it takes to play each copy's episode in progress again, since environments themselves cannot be stored."""
+"""What it takes to play each copy's latest episode again, since environments themselves cannot be stored."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ MOST_STEPS, MOST_STEPS_IN_ALL = 30_000, 2_000_000
 
 
 class Start(NamedTuple):
-    """Where a copy's current episode began."""
+    """Where a copy's latest episode began."""
 
     generator: dict[str, Any] | None  # As it was before the reset; None in the first episode, which is seeded.
     taken: int  # The copy's steps before it.

@@ -1,11 +1,11 @@
-"""Brings new environments to where stored ones stood, by playing their episodes again."""
+"""Brings new environments to where stored ones stood, by playing each one's latest episode again."""
 
 import time
 from typing import Any
 
 import numpy as np
 
-from paceline.envs.copies import Copies, Info
+from paceline.envs.copies import Copies, Info, generator_of
 from paceline.envs.history import History, Start
 
 MOST_SECONDS = 60
@@ -14,14 +14,16 @@ MOST_SECONDS = 60
 def replay(
     copies: Copies, state: dict[str, Any], observations: np.ndarray, returns: np.ndarray
 ) -> list[list[Info] | None]:
-    """Gives each copy's infos, or None where it did not arrive at the given observation and return."""
+    """Gives each copy's infos, or None where it did not arrive at the given observation and return.
+
+    A finished episode is played again too, as that shows whether the environment had state that is now lost.
+    """
     copies.remake()
+    starts, actions = [Start(*start) for start in state["starts"]], state["actions"]
     history = copies.history = History(copies.count)
-    history.starts, history.calls = [Start(*start) for start in state["starts"]], state["calls"]
-    history.taken = [start.taken for start in history.starts]
-    actions = state["actions"]
+    history.taken, history.calls = [start.taken for start in starts], state["calls"]
     infos: list[Any] = [None if each is None else [] for each in actions]
-    waiting = [_prepare(copies, index) for index in range(copies.count)]
+    waiting = [_prepare(copies, index, start, actions[index] is None) for index, start in enumerate(starts)]
     active = [index for index, each in enumerate(actions) if each is not None and len(each)]
     for index in active:
         infos[index].append(copies.reset(index)[1])
@@ -38,26 +40,26 @@ def replay(
             if t == len(actions[index]):
                 same = totals[index] == returns[index] and np.array_equal(steps.observations[row], observations[index])
             else:
-                same = time.monotonic() < deadline
-            if not same or steps.terminated[row] or steps.truncated[row]:
+                same = not (steps.terminated[row] or steps.truncated[row]) and time.monotonic() < deadline
+            if not same:
                 infos[index] = None
         active = [index for index in active if infos[index] is not None and t < len(actions[index])]
 
     for index, calls in enumerate(waiting):
         for _, call in calls:
             copies.call_one(index, *call)
-    history.taken = state["taken"]
+    history.starts, history.taken = starts, state["taken"]
     return infos
 
 
-def _prepare(copies: Copies, index: int) -> list[tuple[int, tuple[str, tuple]]]:
+def _prepare(copies: Copies, index: int, start: Start, skipped: bool) -> list[tuple[int, tuple[str, tuple]]]:
     """Takes a copy to just before its episode's reset. Gives the calls still to come, each with its step."""
-    env, start, calls = copies.envs[index], copies.history.starts[index], copies.history.calls
+    env, calls = copies.envs[index], copies.history.calls
     earlier = len(calls) - len(start.calls)
-    if start.generator:
+    if start.taken or skipped:
         env.reset(seed=copies.seeds[index])  # Environments may draw things once, at their seeded reset.
     for call in calls[:earlier]:
         copies.call_one(index, *call)
     if start.generator:
-        env.unwrapped.np_random.bit_generator.state = start.generator
+        generator_of(env).state = start.generator
     return list(zip(start.calls, calls[earlier:], strict=True))

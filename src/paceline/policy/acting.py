@@ -10,7 +10,7 @@ import numpy as np
 
 from paceline.data.layout import Tree
 from paceline.data.recorder import Lanes
-from paceline.maths.compiling import is_small, jit
+from paceline.maths.compiling import Size, jit, size_of
 from paceline.maths.random import as_key, key_bits, noise
 from paceline.policy.policy import Carry, Policy
 
@@ -26,8 +26,8 @@ class PolicyActor:
 
     def set_policy(self, policy: Policy) -> None:
         self._leaves, structure = jax.tree.flatten(policy)
-        small = is_small(policy.network.vector.size, self.lanes)
-        self._act = _compiled(structure, self.explore, self._log_probs, small)
+        size = size_of(policy.network.vector.size, self.lanes)
+        self._act = _compiled(structure, self.explore, self._log_probs, size)
 
     def set_weights(self, leaves: list[Any]) -> None:
         """New leaves for the policy that it has."""
@@ -69,7 +69,7 @@ def where_lanes(mask: Any, chosen: Carry, other: Carry) -> Carry:
 
 
 @lru_cache(maxsize=128)
-def _compiled(structure: Any, explore: bool, log_probs: bool, small: bool) -> Callable[..., Any]:
+def _compiled(structure: Any, explore: bool, log_probs: bool, size: Size) -> Callable[..., Any]:
     """Takes the policy as a flat list, which costs far less to pass at every step than its pytree."""
 
     def act(leaves: list[Any], observation: Tree, keys: Any, memory: Any) -> tuple[Tree, Any, Carry]:
@@ -87,4 +87,4 @@ def _compiled(structure: Any, explore: bool, log_probs: bool, small: bool) -> Ca
         action = distribution.sample(jax.vmap(lambda bits: noise(as_key(bits), (distribution.noise_size,)))(keys))
         return action, policy.log_prob(distribution, action) if log_probs else None, carry
 
-    return jit(act, small=small)
+    return jit(act, size)

@@ -26,13 +26,16 @@ class Agent:
         self.policy, self.about = policy, about or {}
         self.observation_space, self.action_space = policy.spaces.observation, policy.spaces.action
         self.path: Path | None = None
-        self._seed = secrets.randbits(64) if seed is None else seed
-        self._actor = PolicyActor(policy, 1, explore=False)
-        self._actor.seed([stream(self._seed, "agent")])
-        self._observation = policy.spaces.observations.zeros(1)
+        self._start_acting()
+        self._actor.seed([stream(secrets.randbits(64) if seed is None else seed, "agent")])
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, (self.policy, self.about, self._seed)
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_actor": self._actor.state()}  # Compiled code cannot be copied.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_acting()
+        self._actor.restore(state["_actor"])
 
     def act(self, observation: Any, explore: bool = False) -> Any:
         """The action for one observation: the most likely one, or with `explore` a sample as in training."""
@@ -69,6 +72,10 @@ class Agent:
     def save(self, path: str | PathLike[str]) -> None:
         write_policy(Path(path).expanduser(), self.policy, self.about)
 
+    def _start_acting(self) -> None:
+        self._actor = PolicyActor(self.policy, 1, explore=False)
+        self._observation = self.policy.spaces.observations.zeros(1)
+
 
 def load(path: str | PathLike[str], *, network: NetworkMaker | None = None, seed: int | None = None) -> Agent:
     """Reads a policy file. `network(spaces)` makes your own network, if it used one; `seed` fixes its exploring."""
@@ -76,10 +83,6 @@ def load(path: str | PathLike[str], *, network: NetworkMaker | None = None, seed
     agent = Agent(*read_policy(file, network), seed=seed)
     agent.path = file
     return agent
-
-
-def _rebuild(policy: Policy, about: dict[str, Any], seed: int) -> Agent:
-    return Agent(policy, about, seed=seed)
 
 
 @jax.jit

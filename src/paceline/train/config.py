@@ -60,12 +60,13 @@ class RunConfig:
         }
 
     def require_same_run(self, stored: Mapping[str, Any], out: Path, *, overriding: bool) -> None:
+        starting, ours = getattr(self.algorithm, "STARTING_VALUES", ()), self.to_json()
         with reading(out):
-            then, now = _identity(stored, overriding), _identity(self.to_json(), overriding)
+            then, now = _identity(stored, starting, overriding), _identity(ours, starting, overriding)
             missing = list(stored["callbacks"])
         if changed := [key for key in then | now if then.get(key) != now.get(key)]:
             key = changed[0]
-            fixed = overriding or key in _identity(stored, overriding=True)
+            fixed = overriding or key in _identity(stored, starting, overriding=True)
             raise PacelineError(
                 f"{out} holds another run: its {key} is {then.get(key)}, not {now.get(key)}. Choose another out"
                 + (
@@ -118,9 +119,10 @@ def stored_evaluation(stored: Mapping[str, Any], env: Any, owner: str) -> Evalua
     return Evaluation(**settings)
 
 
-def _identity(config: Mapping[str, Any], overriding: bool) -> dict[str, Any]:
+def _identity(config: Mapping[str, Any], starting: tuple[str, ...], overriding: bool) -> dict[str, Any]:
     # A function's name says little, so only ids are compared. The spaces are compared with the checkpoint's.
     fixed = {"algorithm": config["algorithm"]["name"], "seed": config["seed"], "envs": config["envs"]}
+    fixed |= {name: config["algorithm"]["settings"].get(name) for name in starting}
     if overriding:
         return fixed
     environment = {"env": config["env"]["id"] or "your own", "env_kwargs": config["env"]["kwargs"]}

@@ -37,7 +37,7 @@ class Learner:
     @property
     def agent(self) -> Agent:
         """A snapshot of the policy as it is now."""
-        return Agent(self._learning.policy, {"steps": self._learning.steps}, seed=self._seed)
+        return self._learning.agent({})
 
     def act(self, observation: Any) -> Any:
         """An exploring action. An observation other than the one last observed starts a new episode."""

@@ -10,12 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from paceline.data.seeds import stream
 from paceline.data.spaces import Spaces
 from paceline.data.stats import FrozenDict
 from paceline.data.trajectory import Trajectory, arrange, to_trajectory
 from paceline.errors import PacelineError
-from paceline.maths.compiling import is_small, jit
+from paceline.maths.compiling import Size, jit, size_of
 from paceline.policy.acting import PolicyActor
+from paceline.policy.agent import Agent
 from paceline.policy.policy import Policy
 from paceline.train.update import begin, learn
 
@@ -32,18 +34,28 @@ class Learning:
         if self.round_steps > MOST_ROWS_A_ROUND:
             raise PacelineError(f"rollout times envs is {self.round_steps:,}. The limit is {MOST_ROWS_A_ROUND:,}.")
         self.steps = self.updates = 0
+        self._seed = seed
+        self._agent: Agent | None = None
         self._leaves: list[Any] = []
         self._all_valid = jax.device_put(np.ones((self.needs.rollout, lanes), bool))
         leaves, self._structure = jax.tree.flatten(begin(algorithm, spaces, lanes, seed))
         self._take_up(leaves)
         rows = self.needs.replayed.batch if self.needs.replayed else getattr(algorithm, "minibatch", self.round_steps)
-        self._learn = _compiled(self.algorithm, self._structure, is_small(self.policy.network.vector.size, rows))
+        self._learn = _compiled(self.algorithm, self._structure, size_of(self.policy.network.vector.size, rows))
         self.actor = PolicyActor(self.policy, lanes, explore=True, log_probs=log_probs)
         self._set_acting_policy()
 
     @property
     def policy(self) -> Policy:
         return jax.tree.unflatten(self._policy_structure, self._policy_leaves)
+
+    def agent(self, about: dict[str, Any]) -> Agent:
+        """The same one until the policy changes, so that its exploring does not start over at each use."""
+        if self._agent is None or self._agent.about["steps"] != self.steps:
+            self._agent = Agent(
+                self.policy, about | {"steps": self.steps}, seed=stream(self._seed, "agent", self.steps)
+            )
+        return self._agent
 
     def learn(self, rows: np.ndarray) -> FrozenDict:
         """Learns from a round's rows, and gives the mean of each loss."""
@@ -110,7 +122,7 @@ class Learning:
 
 
 @lru_cache(maxsize=32)
-def _compiled(algorithm: Any, structure: Any, small: bool) -> Callable[..., Any]:
+def _compiled(algorithm: Any, structure: Any, size: Size) -> Callable[..., Any]:
     """Takes and gives flat lists, and all figures in one array, since each costs time at every call."""
 
     def learn_round(leaves: list[Any], fresh: Trajectory, counts: jax.Array) -> tuple[list[Any], list[Any], Any]:
@@ -120,7 +132,7 @@ def _compiled(algorithm: Any, structure: Any, small: bool) -> Callable[..., Any]
         figures = jnp.stack([*losses.values(), sum(leaf.sum() for leaf in policy)])
         return jax.tree.leaves(learned), policy, {tuple(losses): figures}
 
-    return jit(learn_round, small=small, donate_argnums=0)
+    return jit(learn_round, size, donate_argnums=0)
 
 
 def _without_trailing_zeros(array: np.ndarray) -> np.ndarray:

@@ -68,13 +68,14 @@ class Output:
         if self.folder is None:
             return
         if state is not None:
-            for logger in self._loggers:
-                logger.flush()  # A checkpoint must never be ahead of the logs.
+            self._loggers[0].flush()  # A checkpoint must never be ahead of metrics.jsonl.
             self.folder.write_checkpoint(agent.about["steps"], state, self.config.checkpoints.keep)
             self._checkpoint_at = time.monotonic()
         agent.save(self.folder.path / "last")
         if self.best_score is None:
             agent.save(self.folder.path / "best")
+        for logger in self._loggers[1:]:
+            logger.flush()  # Last, since a service may be slow.
 
     def close(self) -> None:
         if self._opened is not None:

@@ -75,9 +75,6 @@ PRESETS: dict[str, dict[str, Preset]] = {
         "Pendulum": _preset(
             20_000, 1, hidden=(64, 64), learning_rate=2e-3, gamma=0.98, tau=0.02, warmup=200, capacity=100_000
         ),
-        "MountainCarContinuous": _preset(
-            100_000, 1, hidden=(64, 64), gamma=0.999, n_step=10, warmup=50_000, capacity=100_000
-        ),
         "LunarLanderContinuous": _preset(500_000, 1, learning_rate=7e-4, tau=0.01, warmup=10_000),
         "BipedalWalker": _preset(500_000, 1, **_WALKER_SAC),
         "BipedalWalkerHardcore": _preset(

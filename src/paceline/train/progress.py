@@ -50,8 +50,7 @@ class Progress:
         return self.report.steps > self.logged_steps and bool(self.report.steps or self.evaluator)
 
     def agent(self) -> Agent:
-        about = {"env": self.config.source.to_json(), "steps": self.learning.steps}
-        return Agent(self.learning.policy, about, seed=self.config.seed)
+        return self.learning.agent({"env": self.config.source.to_json()})
 
     def run_round(self, signals: Signals) -> None:
         """Collect, transform, store, update."""

@@ -1,6 +1,7 @@
 """`Trainer`: runs rounds, reports them, and leaves a checkpoint however it stops."""
 
 import copy
+import inspect
 import shlex
 import weakref
 from collections import deque
@@ -176,21 +177,25 @@ class Trainer:
 
     def _run(self, steps: int, stop_at: float | None) -> Generator[Report, None, None]:
         progress, output = self._progress, self._output
-        with Signals() as signals, output.writing(progress.logged_steps, {"steps": steps, "stop_at": stop_at}):
+        goal = {"steps": steps, "stop_at": stop_at}
+        with (
+            Signals(self._end_if_suspended) as signals,
+            output.writing(progress.logged_steps, goal),
+            output.showing(self.steps, steps),
+        ):
             try:
                 if output.folder and not output.folder.checkpoints():
                     self._save()
-                with output.showing(self.steps, steps):
-                    while True:
-                        if progress.unreported:
-                            self._report(signals)
-                            signals.allow()
-                            yield progress.report
-                            signals.hold()
-                        reached = stop_at is not None and progress.score is not None and progress.score >= stop_at
-                        if reached or progress.report.steps >= steps:
-                            break
-                        progress.run_round(signals)
+                while True:
+                    if progress.unreported:
+                        self._report(signals)
+                        signals.allow()
+                        yield progress.report
+                        signals.hold()
+                    reached = stop_at is not None and progress.score is not None and progress.score >= stop_at
+                    if reached or progress.report.steps >= steps:
+                        break
+                    progress.run_round(signals)
             finally:
                 signals.hold()
                 self._leave(signals)
@@ -213,10 +218,10 @@ class Trainer:
     def _leave(self, signals: Signals) -> None:
         if (folder := self._output.folder) is None:
             return
-        if not self._progress.whole:
-            self._output.save(self.agent, None)
-        elif self._saved != self._position():
+        if self._progress.whole and self._saved != self._position():
             self._save()
+        else:
+            self._output.save(self.agent, None)
         if signals.received and self._saved:
             log.warning(
                 f"Stopped, with a checkpoint at step {self._saved[0]:,}. To resume, run `paceline resume "
@@ -231,9 +236,14 @@ class Trainer:
     def _position(self) -> tuple[int, int]:
         return self.steps, self._progress.logged_steps
 
-    def _stop_iterating(self) -> None:
-        if rounds := self._rounds and self._rounds():
+    def _end_if_suspended(self) -> None:
+        if inspect.isgenerator(rounds := self._rounds and self._rounds()) and not rounds.gi_running:
             rounds.close()
+
+    def _stop_iterating(self) -> None:
+        if inspect.isgenerator(rounds := self._rounds and self._rounds()) and rounds.gi_running:
+            raise PacelineError("The trainer is in the middle of training. To stop early, use iterate and break.")
+        self._end_if_suspended()
 
     def _require_usable(self) -> None:
         if self._closed:

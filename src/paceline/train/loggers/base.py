@@ -32,7 +32,7 @@ class Logger:
         """After each round. `report.scalars()` has its figures by name."""
 
     def flush(self) -> None:
-        """Before each checkpoint."""
+        """At each checkpoint."""
 
     def stop(self) -> None:
         """As each call of `train` ends."""
