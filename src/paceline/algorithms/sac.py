@@ -87,9 +87,10 @@ class SAC(ReplaySettings):
         (critic_error, values), gradients = jax.value_and_grad(critic_loss, has_aux=True)(state.critics)
         critics, critic_optimizer = self._adam.step(state.critics, gradients, state.critic_optimizer, steps)
 
+        # The actor climbs the critics as they were, so that the two gradients can be computed side by side.
         def actor_loss(actor: Packed) -> tuple[Array, Array]:
             action, log_prob = actor(features).sample_with_log_prob(actor_noise)
-            return jnp.mean(temperature * log_prob - critics(features, action).min(0)), -log_prob.mean()  # Eq. 9.
+            return jnp.mean(temperature * log_prob - state.critics(features, action).min(0)), -log_prob.mean()  # Eq. 9.
 
         (actor_error, entropy), gradients = jax.value_and_grad(actor_loss, has_aux=True)(state.policy.network)
         # Eq. 18. Unlike the paper, we step in the temperature's logarithm, which keeps it positive.

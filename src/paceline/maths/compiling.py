@@ -5,24 +5,27 @@ from typing import Any, Literal
 
 import jax
 
-Size = Literal["tiny", "small", "large"]
+Size = Literal["tiny", "small", "medium", "large"]
 
-# Small work runs on one thread, since waking a second costs more than it saves. It also compiles sooner.
-_SMALL = {
+# Only matrix products are worth spreading over threads.
+_MEDIUM = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+# One operation at a time, since waking a second thread costs more than it saves. It also compiles sooner.
+_SMALL = _MEDIUM | {
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     "xla_backend_optimization_level": 1,
 }
-# Tiny products are done sooner than a matrix library can set itself up.
+# These products are done sooner than a matrix library can set itself up.
 _TINY = _SMALL | {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner,dot-library-rewriter",
     "xla_cpu_multi_thread_eigen": False,
 }
+_OPTIONS: dict[Size, Any] = {"tiny": _TINY, "small": _SMALL, "medium": _MEDIUM, "large": None}
 
 
 def size_of(weights: int, rows: int) -> Size:
-    return "tiny" if weights * rows < 200_000 else "small" if weights * rows < 8_000_000 else "large"
+    work = weights * rows
+    return "tiny" if work < 2e5 else "small" if work < 8e6 else "medium" if work < 1e8 else "large"
 
 
 def jit(function: Callable[..., Any], size: Size, **options: Any) -> Callable[..., Any]:
-    return jax.jit(function, compiler_options={"tiny": _TINY, "small": _SMALL, "large": None}[size], **options)
+    return jax.jit(function, compiler_options=_OPTIONS[size], **options)

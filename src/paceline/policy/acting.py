@@ -26,7 +26,7 @@ class PolicyActor:
 
     def set_policy(self, policy: Policy) -> None:
         self._leaves, structure = jax.tree.flatten(policy)
-        size = size_of(policy.network.vector.size, self.lanes)
+        size = size_of(policy.network.size, self.lanes)
         self._act = _compiled(structure, self.explore, self._log_probs, size)
 
     def set_weights(self, leaves: list[Any]) -> None:

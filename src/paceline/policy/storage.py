@@ -14,6 +14,7 @@ from paceline.errors import PacelineError
 from paceline.files.archive import read_archive, write_archive
 from paceline.maths import Moments
 from paceline.networks.heads import Architecture
+from paceline.networks.packed import Packed
 from paceline.policy.policy import Policy
 
 NetworkMaker = Callable[[Spaces], Any]
@@ -55,7 +56,7 @@ def read_policy(path: Path, network: NetworkMaker | None) -> tuple[Policy, dict[
             f"{path} does not fit the network: {name} is {stored.get(name, 'absent')} in the file and "
             f"{wanted.get(name, 'absent')} in the network. Pass the network that it was trained with."
         )
-    vector = np.concatenate([arrays[f"network.{name}"].ravel() for name in blank.network.packing.names])
+    weights = {name.removeprefix("network."): array for name, array in arrays.items()}
     normalizer = blank.normalizer and Moments(*(arrays[f"normalizer.{name}"] for name in Moments._fields))
-    policy = replace(blank, network=replace(blank.network, vector=vector), normalizer=normalizer)
+    policy = replace(blank, network=Packed.from_named(blank.network.packing, weights), normalizer=normalizer)
     return jax.device_put(policy), header["about"]

@@ -41,7 +41,7 @@ class Learning:
         leaves, self._structure = jax.tree.flatten(begin(algorithm, spaces, lanes, seed))
         self._take_up(leaves)
         rows = self.needs.replayed.batch if self.needs.replayed else getattr(algorithm, "minibatch", self.round_steps)
-        self._learn = _compiled(self.algorithm, self._structure, size_of(self.policy.network.vector.size, rows))
+        self._learn = _compiled(self.algorithm, self._structure, size_of(self.policy.network.size, rows))
         self.actor = PolicyActor(self.policy, lanes, explore=True, log_probs=log_probs)
         self._set_acting_policy()
 
