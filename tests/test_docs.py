@@ -1,0 +1,59 @@
+"""Runs the examples as a reader would: each page's blocks in order, in one folder."""
+
+import re
+import runpy
+import shlex
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+import paceline
+from paceline.cli import main
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_examples_run_and_its_links_lead_somewhere(page, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    text, names = page.read_text(), {"__name__": "__main__"}
+    for link in re.findall(r"\]\(([^)#:]+)\)", text):
+        assert (page.parent / link).exists(), link
+    for language, code in re.findall(r"^```(\w+)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        if named := re.match(r"# (\w+\.\w+)\n", code):
+            Path(named[1]).write_text(code)
+        elif language == "python":
+            exec(compile(code, page.name, "exec"), names)
+        elif language == "bash":
+            for line in code.splitlines():
+                if line.startswith("paceline "):
+                    assert main(shlex.split(line, comments=True)[1:]) == 0, line
+
+
+@pytest.mark.parametrize("name", ["PPO", "DQN", "SAC"])
+def test_an_algorithms_page_has_its_true_defaults(name):
+    kind, text = getattr(paceline, name), (ROOT / f"docs/algorithms/{name.lower()}.md").read_text()
+    listed = dict(re.findall(r"^\| `(\w+)` \| `([^`]+)` \|", text, re.MULTILINE))
+    assert listed.keys() == {field.name for field in fields(kind)}
+    assert kind(**{key: value.strip("'") for key, value in listed.items()}) == kind()
+
+
+@pytest.mark.parametrize("mode", ["truncate_episodes", "complete_episodes"])
+def test_the_custom_metrics_example_in_both_modes(mode, capsys):
+    example = runpy.run_path(str(ROOT / "examples/custom_metrics.py"))
+    example["main"](mode)
+    printed = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert {words[1] for words in printed} == {"training", "evaluation"}
+    assert all(0 < float(words[5]) <= float(words[3]) <= float(words[7]) < 0.21 for words in printed)
+
+    agent = paceline.Trainer(paceline.PPO(), "CartPole-v1").agent
+    collector = paceline.Collector("CartPole-v1", agent, explore=True, batch_mode=mode, callbacks=example["PoleAngle"]())
+    results = [collector.collect(steps=5) for _ in range(30)]
+    ended = [(result.stats, result.episodes[0]) for result in results if result.stats.episodes == 1]
+    assert len(ended) > 1
+    for stats, episode in ended:
+        assert stats.metrics["pole_angle"].mean == pytest.approx(abs(episode.observations[1:, 2]).mean())
+        assert stats.metrics["widest_pole_angle"].max > 0.2  # The pole fell past 12 degrees.
