@@ -143,6 +143,7 @@ def test_each_format_gives_the_same_run_and_a_flag_overrides_it(name, run):
         ("a.json", '{"seed": 1, "seed": 2}', "'seed' is set twice"),
         ("a.json", "[" * 100_000, "recursion"),
         ("a.json", " " * 1_000_001, "over 1,000,000 bytes"),
+        ("a.yaml", "\n", "it is empty"),
         ("a.ini", "", "must end in"),
     ],
     ids=lambda value: value[:20],
@@ -179,6 +180,15 @@ def test_a_mistake_exits_2_with_one_line(command, message, run):
     out, errors = run(command, 2)
     assert not out and message in errors and errors.startswith("error: ") and errors.count("\n") == 1
     assert not files(".")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [('algoritm = "ppo"', "Did you mean 'algorithm'"), ('algorithm = "ppo"', "a.toml gives no env")],
+)
+def test_a_config_that_names_no_task_says_so(text, message, run):
+    Path("a.toml").write_text(text)
+    assert message in run("train --config a.toml", 2).err
 
 
 def test_check_exits_by_what_it_finds(run):

@@ -50,7 +50,9 @@ def test_the_custom_metrics_example_in_both_modes(mode, capsys):
     assert all(0 < float(words[5]) <= float(words[3]) <= float(words[7]) < 0.21 for words in printed)
 
     agent = paceline.Trainer(paceline.PPO(), "CartPole-v1").agent
-    collector = paceline.Collector("CartPole-v1", agent, explore=True, batch_mode=mode, callbacks=example["PoleAngle"]())
+    collector = paceline.Collector(
+        "CartPole-v1", agent, explore=True, batch_mode=mode, callbacks=example["PoleAngle"]()
+    )
     results = [collector.collect(steps=5) for _ in range(30)]
     ended = [(result.stats, result.episodes[0]) for result in results if result.stats.episodes == 1]
     assert len(ended) > 1

@@ -171,6 +171,12 @@ def test_c1_a_policy_file_alone_acts_the_same_in_a_new_process():
     assert same_weights(load("again"), agent) and agent.weights()["normalizer.rows"] == 512
 
 
+def test_a_policy_file_has_the_permissions_of_any_other_file():
+    Trainer(SMALL["ppo"], Counter).agent.save("policy")
+    Path("other").touch()
+    assert Path("policy").stat().st_mode == Path("other").stat().st_mode
+
+
 def test_stored_env_kwargs_are_used_again():
     Trainer(SMALL["ppo"], "Pendulum-v1", env_kwargs={"max_episode_steps": 7}, out="a", loggers=[]).train(1)
     assert evaluate(load("a/best"), episodes=1).lengths == evaluate(load("a/best"), "Pendulum-v1", 1).lengths == (7,)

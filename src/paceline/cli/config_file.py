@@ -49,6 +49,8 @@ def read_config(name: str) -> dict[str, Any]:
         with path.open("rb") as file:
             if len(data := file.read(MOST_BYTES + 1)) > MOST_BYTES:
                 raise PacelineError(f"it is over {MOST_BYTES:,} bytes")
+        if not data.strip():
+            raise PacelineError("it is empty")
         return table(reader(data), "it")
     except OSError as error:
         raise PacelineError(f"Cannot read the config {path}: {error.strerror}. Check the path.") from error

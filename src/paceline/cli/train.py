@@ -83,9 +83,12 @@ def _read(arguments: list[str]) -> tuple[Any, dict[str, Any]]:
         parser.add_settings(objects.class_of(algorithm))
     flags = parser.parse(arguments)
     options = file | flags
+    possible = [algorithm] if algorithm else ALGORITHMS.values()  # The misspelt key may be "algorithm" itself.
+    known = dict.fromkeys([*_FILE_KEYS, *(name for each in possible for name in objects.setting_names(each))])
+    refuse_unknown(file, known, f"setting in {path}:")
     if not algorithm or options["algorithm"] != names[0] or not isinstance(options.get("env"), str):
-        raise PacelineError("Name an algorithm and then an environment, as in: paceline train ppo CartPole-v1")
-    refuse_unknown(file, [*_FILE_KEYS, *objects.setting_names(algorithm)], f"setting in {path}:")
+        lacking = f"The config {path} gives no {'env' if algorithm else 'algorithm'}. " if path else ""
+        raise PacelineError(f"{lacking}Name an algorithm and then an environment: paceline train ppo CartPole-v1")
     options["env_kwargs"] = read_env_kwargs(file.get("env_kwargs")) | read_env_kwargs(flags.get("env_kwargs"))
     return algorithm, options
 

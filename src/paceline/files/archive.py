@@ -2,11 +2,11 @@
 
 import json
 import os
-import uuid
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -23,20 +23,21 @@ PARTIAL = ".partial"
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a file to write, which then takes the place of `path` in one step. On any failure `path` is untouched."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
+        # A folder, since safetensors puts a private temporary file of its own beside the one that it writes.
+        with TemporaryDirectory(PARTIAL, ".", path.parent) as folder:
+            (partial := Path(folder, path.name)).touch()
+            usual_mode = partial.stat().st_mode
+            yield partial
+            partial.chmod(usual_mode)
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
+            partial.replace(path)
     except (OSError, SafetensorError) as error:
         raise PacelineError(
             f"Could not write {path}: {error}. What was there is unchanged; check the path and the free space."
         ) from error
-    finally:
-        if partial.exists():
-            partial.unlink()
 
 
 def write_archive(path: Path, kind: str, header: Any, arrays: Arrays) -> None:

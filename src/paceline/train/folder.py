@@ -1,6 +1,7 @@
 """A run's folder: its config, policies and checkpoints, and who may write to it."""
 
 import json
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -109,8 +110,8 @@ class RunFolder:
     def remove_partial_files(self) -> None:
         """Those that a killed process left."""
         for folder in (self.path, self.path / "checkpoints"):
-            for file in folder.glob(f".*{PARTIAL}"):
-                file.unlink()
+            for partial in folder.glob(f".*{PARTIAL}"):
+                shutil.rmtree(partial)
 
     def set_aside(self) -> None:
         """Moves the run into a subfolder, so that a new one can start and nothing is lost."""
