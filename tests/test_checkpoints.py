@@ -445,3 +445,24 @@ def test_a_users_own_signal_handler_may_let_training_go_on():
     finally:
         signal.signal(signal.SIGTERM, before)
     assert (trainer.steps, len(calls)) == (96, 3)
+
+
+def test_a_round_of_many_updates_can_stop_partway_and_splitting_it_changes_nothing(monkeypatch):
+    def make(out):
+        return Trainer(replace(SMALL["dqn"], updates_per_step=20), "CartPole-v1", out=out, resume=True, loggers=[])
+
+    with monkeypatch.context() as patch:
+        patch.setattr("paceline.train.learning.MOST_UPDATES_A_CALL", 10_000)
+        unsplit = make("unsplit").train(80)
+    assert make("whole").train(80).losses == pytest.approx(unsplit.losses, rel=1e-4)
+    trainer = make("broken")
+    trainer.train(48)
+    learning = trainer._progress.learning
+    learn_more = learning.learn_more
+    learning.learn_more = lambda: (os.kill(os.getpid(), signal.SIGINT), learn_more())
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train(80)
+    assert make("broken").report.updates == 160 + 256
+    assert make("broken").train(80).updates == 800
+    assert everything("unsplit") == everything("whole") == everything("broken")
+    assert metrics("whole") == metrics("broken")

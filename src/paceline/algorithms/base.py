@@ -37,7 +37,7 @@ class Replayed:
 class Needs:
     """What the loop must give `update`.
 
-    With no `replayed`, it is called once a round on the stream "fresh". With it, it is called once for each draw.
+    With no `replayed`, it is called once a round on the stream "fresh". With it, once for each draw.
     """
 
     rollout: int  # Steps of each copy in a round.

@@ -63,7 +63,10 @@ class Learner:
         if self._steps % self._learning.round_steps:
             return None
         rows, returns, lengths = self._recorder.take()
-        losses, seconds = self._learning.learn(rows), time.perf_counter() - self._started
+        self._learning.learn(rows)
+        while self._learning.owed:
+            self._learning.learn_more()
+        losses, seconds = self._learning.losses, time.perf_counter() - self._started
         return Report(self._steps, self._learning.updates, seconds, Stats.of(len(rows), returns, lengths), losses)
 
     def reset_episode(self) -> None:

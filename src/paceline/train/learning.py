@@ -1,15 +1,16 @@
-"""Holds what has been learned, and makes one compiled call a round to add to it."""
+"""Holds what has been learned, and makes the compiled calls that add to it."""
 
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from paceline.data.recorder import Recorder
 from paceline.data.seeds import stream
 from paceline.data.spaces import Spaces
 from paceline.data.stats import FrozenDict
@@ -22,6 +23,8 @@ from paceline.policy.policy import Policy
 from paceline.train.update import begin, learn
 
 MOST_ROWS_A_ROUND = 50_000_000
+# A compiled call cannot be interrupted, so a round with more updates than this makes several.
+MOST_UPDATES_A_CALL = 128
 
 
 class Learning:
@@ -34,7 +37,8 @@ class Learning:
         if self.round_steps > MOST_ROWS_A_ROUND:
             raise PacelineError(f"rollout times envs is {self.round_steps:,}. The limit is {MOST_ROWS_A_ROUND:,}.")
         self.steps = self.updates = 0
-        self._seed = seed
+        self.owed = 0  # Updates that the latest round has yet to make.
+        self._made, self._totals, self._seed = 0, dict[str, float](), seed
         self._agent: Agent | None = None
         self._leaves: list[Any] = []
         self._all_valid = jax.device_put(np.ones((self.needs.rollout, lanes), bool))
@@ -51,25 +55,40 @@ class Learning:
 
     def agent(self, about: dict[str, Any]) -> Agent:
         """The same one until the policy changes, so that its exploring does not start over at each use."""
-        if self._agent is None or self._agent.about["steps"] != self.steps:
+        if self._agent is None:
             self._agent = Agent(
                 self.policy, about | {"steps": self.steps}, seed=stream(self._seed, "agent", self.steps)
             )
         return self._agent
 
-    def learn(self, rows: np.ndarray) -> FrozenDict:
-        """Learns from a round's rows, and gives the mean of each loss."""
+    @property
+    def losses(self) -> FrozenDict:
+        """The latest round's means."""
+        return FrozenDict({name: total / self._made for name, total in self._totals.items()})
+
+    def learn(self, rows: np.ndarray) -> None:
+        """Takes in a round's rows, and makes its first updates. Call `learn_more` while any are `owed`."""
         # No lane takes fewer steps than the rollout, so with no more rows than this they are already a grid.
         if len(rows) == self.round_steps:
             grid, valid = rows.reshape(-1, self.lanes), self._all_valid
         else:
             grid, valid = arrange(rows, self.lanes, self.needs.rollout)
         steps = self.steps + len(rows)
-        updates = self._updates_by(steps) - self._updates_by(self.steps) if self.needs.replayed else 1
-        counts = np.array([steps, updates], np.float32)
-        self._leaves, policy_leaves, figures = self._learn(
-            self._leaves, to_trajectory(grid, valid, self.spaces), counts
-        )
+        self.owed = self._updates_by(steps) - self._updates_by(self.steps) if self.needs.replayed else 1
+        self._made, self._totals = 0, {}
+        self._call(to_trajectory(grid, valid, self.spaces), steps)
+
+    def learn_more(self) -> None:
+        self._call(self._no_rows, self.steps)
+
+    @cached_property
+    def _no_rows(self) -> Trajectory:
+        rows = Recorder(self.spaces, 1).take().rows
+        return to_trajectory(*arrange(rows, self.lanes, self.needs.rollout), self.spaces)
+
+    def _call(self, fresh: Trajectory, steps: int) -> None:
+        updates = min(self.owed, MOST_UPDATES_A_CALL)
+        self._leaves, policy_leaves, figures = self._learn(self._leaves, fresh, np.array([steps, updates], np.float32))
         ((names, vector),) = figures.items()
         *totals, weights = np.asarray(vector).tolist()
         if not math.isfinite(weights + sum(totals)):
@@ -81,17 +100,23 @@ class Learning:
             )
         losses = dict(zip(names, totals, strict=True)) if updates else {}
         self.updates += round(losses.pop("gradient_steps", updates))
-        self.steps, self._policy_leaves = steps, policy_leaves
+        self._totals = {name: self._totals[name] + total for name, total in losses.items()} if self._made else losses
+        self.owed, self._made = self.owed - updates, self._made + updates
+        self.steps, self._policy_leaves, self._agent = steps, policy_leaves, None
         if self._warming_up:
             self._set_acting_policy()
         else:
             self.actor.set_weights(policy_leaves)
-        return FrozenDict(losses if updates == 1 else {name: total / updates for name, total in losses.items()})
 
     def state(self) -> dict[str, Any]:
         arrays = [np.asarray(leaf) for leaf in self._leaves]
         stored = [(array.shape, _without_trailing_zeros(array)) for array in arrays]
-        return {"steps": self.steps, "updates": self.updates, "arrays": stored}
+        return {
+            "steps": self.steps,
+            "updates": self.updates,
+            "round": [self.owed, self._made, self._totals],
+            "arrays": stored,
+        }
 
     def restore(self, state: dict[str, Any], owner: str) -> None:
         if [shape for shape, _ in state["arrays"]] != [leaf.shape for leaf in self._leaves]:
@@ -100,6 +125,7 @@ class Learning:
                 "capacity and priorities cannot change on resume. Restore them, or start a run in another folder."
             )
         self.steps, self.updates, self._leaves = state["steps"], state["updates"], []
+        self.owed, self._made, self._totals = state["round"]
         self._take_up([_padded(array, shape) for shape, array in state["arrays"]])
         self._set_acting_policy()
 

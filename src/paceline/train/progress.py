@@ -68,12 +68,23 @@ class Progress:
         stats = self.tracker.follow(sample)[0] if hooks.watch_episodes else Stats.of(len(rows), *sample[1:3])
         if hooks.watch_batches:
             take_back(run_batch_hooks(hooks, rows), rows, self.copies.spaces)
-        losses = learning.learn(rows)
+        learning.learn(rows)
         if stats.episodes and not self.evaluator:
             self._recent_returns.extend(stats.returns)
             self.score = mean(stats.returns if stats.episodes >= SCORED_EPISODES else self._recent_returns)
         seconds = self.report.seconds + time.perf_counter() - started
-        self.report, self.whole = Report(learning.steps, learning.updates, seconds, stats, losses), True
+        self.report, self.whole = Report(learning.steps, learning.updates, seconds, stats, learning.losses), True
+
+    def finish_updates(self, signals: Signals) -> None:
+        """A long round can stop, and be saved, between its calls."""
+        while (learning := self.learning).owed:
+            signals.allow()
+            signals.hold()
+            started, self.whole = time.perf_counter(), False
+            learning.learn_more()
+            seconds = self.report.seconds + time.perf_counter() - started
+            self.report = replace(self.report, updates=learning.updates, seconds=seconds, losses=learning.losses)
+            self.whole = True
 
     def evaluate_if_due(self, signals: Signals) -> None:
         if not (self.evaluator and self.evaluator.due(self.report.steps, self.evaluated_steps)):

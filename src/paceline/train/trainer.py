@@ -82,7 +82,7 @@ class Trainer:
         self._output, self._progress = Output(config, folder, stored), Progress(config)
         self._rounds: weakref.ref[Generator[Report, None, None]] | None = None
         self._closed = False
-        self._saved: tuple[int, int] | None = None
+        self._saved: tuple[int, ...] | None = None
         if folder and stored:
             with folder.locked():
                 state = folder.read_checkpoint()
@@ -202,6 +202,7 @@ class Trainer:
 
     def _report(self, signals: Signals) -> None:
         progress, output, hooks = self._progress, self._output, self.config.hooks
+        progress.finish_updates(signals)
         progress.evaluate_if_due(signals)
         report = progress.report
         if report.evaluation and report.evaluation.return_mean is not None:
@@ -233,8 +234,8 @@ class Trainer:
             self._output.save(self.agent, self._progress.state())
             self._saved = self._position()
 
-    def _position(self) -> tuple[int, int]:
-        return self.steps, self._progress.logged_steps
+    def _position(self) -> tuple[int, ...]:
+        return self.steps, self.report.updates, self._progress.logged_steps
 
     def _end_if_suspended(self) -> None:
         if inspect.isgenerator(rounds := self._rounds and self._rounds()) and not rounds.gi_running:

@@ -50,7 +50,7 @@ def learn(
 
     @jax.jit  # So that it is traced once, though it is called for its shapes too.
     def update(learned: Learned) -> tuple[Learned, Losses]:
-        streams, replay = {"fresh": fresh}, learned.replay
+        streams, replay = {} if learned.replay else {"fresh": fresh}, learned.replay
         if replay and (wanted := needs.replayed):
             beta = value_at(wanted.beta, steps)
             streams["replayed"], index = replay.sample(as_key(learned.keys[1]), wanted.batch, wanted.length, beta)
