@@ -276,6 +276,8 @@ shared = Counter()
     [
         (lambda: Trainer(PPO(), "CartPol-v1"), "CartPol-v1.*CartPole"),
         (lambda: Trainer(PPO(), "CartPole-v9"), "v9.*v1"),
+        (lambda: Trainer(PPO(), "HalfCheetah-v3"), "Cannot make the environment 'HalfCheetah-v3'"),
+        (lambda: Trainer(PPO(), "CartPole-v1", env_kwargs={"max_episode_steps": 0}), "must be at least 1"),
         (lambda: Trainer(PPO(), "no_such_module:Env"), "No module named 'no_such_module'"),
         (lambda: Trainer(PPO(), "toys:Absent"), "toys has no 'Absent'"),
         (lambda: Trainer(PPO(), "toys.py:Counter"), "not module:name"),

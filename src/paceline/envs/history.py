@@ -47,7 +47,7 @@ class History:
         self.starts, self.taken, self._clock = mark
 
     def state(self) -> dict[str, Any]:
-        """An episode's `actions` are None if they are no longer all here."""
+        """An episode's `actions` are None if some have been dropped."""
         missing = {index: self.taken[index] - start.taken for index, start in enumerate(self.starts)}
         missing = {index: count for index, count in missing.items() if count}
         backwards: list[list[Any]] = [[] for _ in self.starts]

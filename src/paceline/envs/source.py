@@ -10,6 +10,7 @@ import gymnasium
 
 from paceline.errors import PacelineError
 from paceline.files.plain import NotPlainError, decode, encode
+from paceline.settings import checked
 
 EnvLike = str | Callable[..., gymnasium.Env] | gymnasium.Env
 
@@ -97,12 +98,17 @@ class EnvSource:
             # Gymnasium also reads module:id, for a module that registers the id when imported.
             if attribute not in gymnasium.registry and not re.search(r"-v\d+$", attribute):
                 return self._call(import_name(f"{module.__name__}:{attribute}"))
+        kwargs = {"disable_env_checker": True, **self.kwargs}  # We check every step.
+        if (limit := kwargs.get("max_episode_steps")) not in (None, -1):  # To Gymnasium, -1 is no limit.
+            kwargs["max_episode_steps"] = checked("max_episode_steps", limit, int, at_least=1)
         try:
-            return gymnasium.make(name, **{"disable_env_checker": True, **self.kwargs})  # We check every step.
-        except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
+            return gymnasium.make(name, **kwargs)
+        except gymnasium.error.DependencyNotInstalled as error:
             extra = next((extra for word, extra in _EXTRAS.items() if word in str(error).lower()), None)
             fix = f'Run pip install ".[{extra}]" in the paceline folder.' if extra else str(error)
             raise PacelineError(f"{name} needs a package that is not installed. {fix}") from error
+        except ImportError as error:
+            raise PacelineError(f"Cannot make the environment {name!r}: {error}") from error
         except gymnasium.error.Error as error:
             raise PacelineError(
                 f"Cannot make the environment {name!r}: {error} Give a registered id, or module:name for your own."
