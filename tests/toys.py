@@ -176,12 +176,12 @@ def same_weights(a, b):
     return a.keys() == b.keys() and all(a[name].tobytes() == b[name].tobytes() for name in a)
 
 
-def metrics(out, *, timed=False):
+def metrics(out):
     def refuse(constant):
         raise AssertionError(f"{constant} is not JSON")
 
     rows = [json.loads(line, parse_constant=refuse) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
-    return rows if timed else [{name: value for name, value in row.items() if name != "seconds"} for row in rows]
+    return [{name: value for name, value in row.items() if name != "seconds"} for row in rows]
 
 
 def files(folder):

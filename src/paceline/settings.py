@@ -45,6 +45,11 @@ class Settings:
             object.__setattr__(self, field.name, value)
 
 
+def fields_of(thing: Any) -> dict[str, dataclasses.Field]:
+    """The settings of a class or instance, by name. A user's algorithm need not be a dataclass, and then has none."""
+    return {field.name: field for field in dataclasses.fields(thing)} if dataclasses.is_dataclass(thing) else {}
+
+
 @cache
 def hints(cls: type) -> dict[str, Any]:
     return typing.get_type_hints(cls)

@@ -23,7 +23,7 @@ class AdamState(NamedTuple):
 class Adam:
     """Kingma and Ba, 2015. Its learning rate follows the run's environment steps, not its own count.
 
-    It equals Optax's, but folds clipping and both bias corrections into scalars, which saves passes over the weights.
+    It equals Optax's, but folds both bias corrections into scalars, which saves passes over the weights.
     """
 
     learning_rate: float | Schedule

@@ -1,6 +1,5 @@
 """Algorithms by name, and their settings as JSON."""
 
-import dataclasses
 from typing import Any
 
 from paceline.algorithms.base import Algorithm
@@ -11,6 +10,7 @@ from paceline.envs.source import name_of
 from paceline.errors import PacelineError, refuse_unknown
 from paceline.files.plain import NotPlainError, decode, encode
 from paceline.maths import Exponential, Linear, Piecewise
+from paceline.settings import fields_of
 
 ALGORITHMS: dict[str, Any] = {"ppo": PPO, "dqn": DQN, "sac": SAC}
 
@@ -32,8 +32,7 @@ def require_algorithm(algorithm: Any) -> None:
 
 
 def algorithm_to_json(algorithm: Any) -> dict[str, Any]:
-    fields = dataclasses.fields(algorithm) if dataclasses.is_dataclass(algorithm) else ()
-    settings = {field.name: _setting_to_json(getattr(algorithm, field.name)) for field in fields}
+    settings = {name: _setting_to_json(getattr(algorithm, name)) for name in fields_of(algorithm)}
     return {"name": type(algorithm).__name__, "built_in": type(algorithm) in ALGORITHMS.values(), "settings": settings}
 
 

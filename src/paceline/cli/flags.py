@@ -1,11 +1,10 @@
 """Parsing that the commands share. Values stay text here, and the API's own checks convert them."""
 
 import argparse
-import dataclasses
 from typing import Any, NoReturn, get_origin
 
 from paceline.errors import PacelineError, suggest
-from paceline.settings import hints
+from paceline.settings import fields_of, hints
 
 
 class Parser(argparse.ArgumentParser):
@@ -57,7 +56,7 @@ class Parser(argparse.ArgumentParser):
     def add_settings(self, algorithm: Any) -> None:
         """A flag for each field of an algorithm's class."""
         group = self.add_argument_group(f"{algorithm.__name__} settings")
-        for field in dataclasses.fields(algorithm) if dataclasses.is_dataclass(algorithm) else ():
+        for field in fields_of(algorithm).values():
             hint, default = hints(algorithm)[field.name], field.default
             shown = " ".join(map(str, default)) if isinstance(default, tuple) else default
             options: dict[str, Any] = {

@@ -7,7 +7,7 @@ from paceline.algorithms.registry import algorithm_class
 from paceline.cli.config_file import table
 from paceline.envs.source import import_name
 from paceline.errors import PacelineError, refuse_unknown
-from paceline.settings import checked, hints
+from paceline.settings import checked, fields_of, hints
 from paceline.train.evaluation import Evaluation
 from paceline.train.folder import Checkpoints
 
@@ -23,14 +23,10 @@ def class_of(algorithm: Any) -> type:
     return algorithm if isinstance(algorithm, type) else type(algorithm)
 
 
-def setting_names(algorithm: Any) -> list[str]:
-    return [field.name for field in dataclasses.fields(algorithm)] if dataclasses.is_dataclass(algorithm) else []
-
-
 def take_settings(algorithm: Any, options: dict[str, Any]) -> dict[str, Any]:
     """Moves the algorithm's settings out of `options`."""
     kind = class_of(algorithm)
-    settings = {name: options.pop(name) for name in setting_names(algorithm) if name in options}
+    settings = {name: options.pop(name) for name in fields_of(algorithm) if name in options}
     for name, value in settings.items():
         if isinstance(value, list) and value and all(isinstance(item, str) for item in value):
             value = " ".join(value)
@@ -61,7 +57,7 @@ def make_evaluation(base: Any, options: dict[str, Any], every: int) -> Evaluatio
     if base in (None, False) and not flags:
         return None
     settings: dict[str, Any] = {"every": every} | table(base or {}, "evaluation") | flags
-    refuse_unknown(settings, setting_names(Evaluation), "evaluation setting")
+    refuse_unknown(settings, fields_of(Evaluation), "evaluation setting")
     return Evaluation(**settings) if checked("Evaluation's every", settings["every"], int, at_least=0) else None
 
 

@@ -8,7 +8,7 @@ from paceline.cli.config_file import read_config, read_env_kwargs, table
 from paceline.cli.flags import Parser
 from paceline.cli.printing import keeping_output_clean, note, show
 from paceline.errors import PacelineError, refuse_unknown
-from paceline.settings import checked
+from paceline.settings import checked, fields_of
 from paceline.train.presets import Preset, find_preset
 from paceline.train.trainer import Trainer
 
@@ -84,7 +84,7 @@ def _read(arguments: list[str]) -> tuple[Any, dict[str, Any]]:
     flags = parser.parse(arguments)
     options = file | flags
     possible = [algorithm] if algorithm else ALGORITHMS.values()  # The misspelt key may be "algorithm" itself.
-    known = dict.fromkeys([*_FILE_KEYS, *(name for each in possible for name in objects.setting_names(each))])
+    known = dict.fromkeys([*_FILE_KEYS, *(name for each in possible for name in fields_of(each))])
     refuse_unknown(file, known, f"setting in {path}:")
     if not algorithm or options["algorithm"] != names[0] or not isinstance(options.get("env"), str):
         lacking = f"The config {path} gives no {'env' if algorithm else 'algorithm'}. " if path else ""

@@ -53,6 +53,8 @@ class Layout:
 
     def unpack(self, row: Any) -> Any:
         """One row as an environment would give or take it. It shares no memory with `row`."""
+        if self.rows_are_values:
+            return row.copy()
         return self.nest(lambda path: self._copiers[path](field(row, path)))
 
     def tree(self, array: np.ndarray) -> Tree:

@@ -45,6 +45,15 @@ def encode(value: Any, arrays: Arrays | None = None) -> Any:
     raise NotPlainError(f"a {kind.__name__} is not plain data (numbers, text, arrays, lists, tuples, sets, dicts)")
 
 
+def require_plain(value: Any, name: str) -> Any:
+    """`value`, if a checkpoint can hold it. `name` is what the error calls it."""
+    try:
+        encode(value, {})
+    except NotPlainError as error:
+        raise PacelineError(f"{name} cannot go in a checkpoint: {error}.") from None
+    return value
+
+
 def decode(stored: Any, arrays: Arrays | None = None) -> Any:
     if isinstance(stored, list):
         return [decode(item, arrays) for item in stored]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, fields, is_dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from paceline.collect.callback import Hooks
 from paceline.collect.sampler import BatchMode
 from paceline.envs.source import EnvSource, name_of
 from paceline.errors import PacelineError, refuse_unknown
+from paceline.settings import fields_of
 from paceline.train.evaluation import Evaluation
 from paceline.train.folder import Checkpoints
 from paceline.train.loggers import Logger
@@ -98,7 +99,7 @@ def resume_arguments(stored: Mapping[str, Any], out: Path, env: Any, overrides: 
             arguments["evaluation"] = stored_evaluation(stored, env, owner)
         if "loggers" not in overrides and (own := [each for each in stored["loggers"] if not isinstance(each, str)]):
             raise PacelineError(f"{owner} had your own logger, {own[0]['object']}. Pass loggers= again.")
-    names = [field.name for field in fields(algorithm)] if is_dataclass(algorithm) else []
+    names = fields_of(algorithm)
     refuse_unknown(overrides, [*arguments, *names], "setting")
     if settings := {name: overrides.pop(name) for name in names if name in overrides}:
         algorithm = replace(algorithm, **settings)

@@ -31,7 +31,7 @@ class Learning:
     """Keeps `actor` supplied with the policy to collect with."""
 
     def __init__(self, algorithm: Any, spaces: Spaces, lanes: int, seed: int, *, log_probs: bool = False) -> None:
-        self.algorithm = algorithm
+        self._algorithm = algorithm
         self.spaces, self.lanes, self.needs = spaces, lanes, algorithm.needs
         self.round_steps = self.needs.rollout * lanes
         if self.round_steps > MOST_ROWS_A_ROUND:
@@ -45,7 +45,7 @@ class Learning:
         leaves, self._structure = jax.tree.flatten(begin(algorithm, spaces, lanes, seed))
         self._take_up(leaves)
         rows = self.needs.replayed.batch if self.needs.replayed else getattr(algorithm, "minibatch", self.round_steps)
-        self._learn = _compiled(self.algorithm, self._structure, size_of(self.policy.network.size, rows))
+        self._learn = _compiled(algorithm, self._structure, size_of(self.policy.network.size, rows))
         self.actor = PolicyActor(self.policy, lanes, explore=True, log_probs=log_probs)
         self._set_acting_policy()
 
@@ -130,7 +130,7 @@ class Learning:
         self._set_acting_policy()
 
     def _take_up(self, leaves: list[Any]) -> None:
-        policy = self.algorithm.policy(jax.tree.unflatten(self._structure, leaves).algorithm)
+        policy = self._algorithm.policy(jax.tree.unflatten(self._structure, leaves).algorithm)
         policy_leaves, self._policy_structure = jax.tree.flatten(policy)
         # Each learning call overwrites its arguments, so no two leaves may share memory.
         self._policy_leaves = [jax.device_put(np.array(leaf)) for leaf in policy_leaves]

@@ -9,7 +9,7 @@ from paceline.maths import Linear
 
 
 class Preset(NamedTuple):
-    steps: int  # A budget in which it usually learns.
+    steps: int  # What `paceline train` runs for by default.
     envs: int
     settings: dict[str, Any]
 

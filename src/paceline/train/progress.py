@@ -15,7 +15,7 @@ from paceline.data.stats import FrozenDict, Stats, mean
 from paceline.envs.copies import Copies
 from paceline.envs.source import name_of
 from paceline.errors import PacelineError
-from paceline.files.plain import NotPlainError, encode
+from paceline.files.plain import require_plain
 from paceline.policy.agent import Agent
 from paceline.policy.storage import describe
 from paceline.train.config import RunConfig
@@ -43,6 +43,7 @@ class Progress:
         self.evaluated_steps: int | None = None
         self.score: float | None = None  # What `stop_at` is compared with.
         self.whole = True  # False from the end of a round's collection until the end of its learning.
+        self._about = {"env": config.source.to_json()}
         self._recent_returns: deque[float] = deque(maxlen=SCORED_EPISODES)
 
     @property
@@ -50,7 +51,7 @@ class Progress:
         return self.report.steps > self.logged_steps and bool(self.report.steps or self.evaluator)
 
     def agent(self) -> Agent:
-        return self.learning.agent({"env": self.config.source.to_json()})
+        return self.learning.agent(self._about)
 
     def run_round(self, signals: Signals) -> None:
         """Collect, transform, store, update."""
@@ -147,9 +148,4 @@ class Progress:
 
 
 def _callback_state(callback: Any) -> Any:
-    state = callback.state()
-    try:
-        encode(state, {})
-    except NotPlainError as error:
-        raise PacelineError(f"{name_of(callback)}.state() cannot go in a checkpoint: {error}.") from None
-    return state
+    return require_plain(callback.state(), f"{name_of(callback)}.state()")

@@ -17,7 +17,7 @@ from paceline.data.report import Report
 from paceline.envs.copies import MOST_COPIES
 from paceline.envs.source import EnvLike, EnvSource
 from paceline.errors import PacelineError, log
-from paceline.files.plain import NotPlainError, encode
+from paceline.files.plain import require_plain
 from paceline.policy.agent import Agent
 from paceline.settings import checked
 from paceline.train.config import RunConfig, resume_arguments
@@ -154,10 +154,7 @@ class Trainer:
         """Calls a method of each training environment, and gives the results. Resume makes the call again."""
         self._require_usable()
         if self._output.folder:
-            try:
-                encode(args, {})
-            except NotPlainError as error:
-                raise PacelineError(f"The arguments of {method} cannot go in a checkpoint: {error}.") from None
+            require_plain(args, f"The arguments of {method}")
         self._saved = None
         return self._progress.sampler.call(method, args)
 
