@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from pytest import approx
-from toys import LINE, SMALL, TASKS, UNIT, Counter, column, counters, lane, same_weights
+from toys import learned, LINE, SMALL, TASKS, UNIT, Counter, column, counters, lane, same_weights
 
 from paceline import DQN, PPO, SAC, Evaluation, Linear, PacelineError, Spaces, Trainer, evaluate, preset
 from paceline.algorithms.ppo import Rows
@@ -24,11 +24,6 @@ KEY = as_key(np.array([5, 6], np.uint32))
 
 def with_weights(network, values):
     return replace(network, vector=jnp.array(values, jnp.float32))
-
-
-def learned(trainer):
-    learning = trainer._progress.learning
-    return jax.tree.unflatten(learning._structure, learning._leaves).algorithm
 
 
 @pytest.mark.parametrize(
@@ -48,8 +43,8 @@ def test_ppo_loss(settings, gain, error):
     even, always_one = with_weights(state.policy.network, [0, 0, 0, 0]), with_weights(state.critic, [0, 1])
     ratios, advantages, targets = np.array([2, 5, 0.5, 1e30]), jnp.array([1.0, -1, -1, 9]), jnp.array([3.0, 0, 1, 9])
     valid = jnp.array([True, True, True, False])
-    rows = Rows(jnp.zeros((4, 1)), jnp.zeros(4, int), np.log(0.5 / ratios), jnp.zeros(4), advantages, targets, valid)
-    total, figures = ppo.loss((even, always_one), rows, 100.0, 2.0)
+    rows, features = Rows(jnp.zeros(4, int), np.log(0.5 / ratios), jnp.zeros(4), advantages, targets), jnp.zeros((4, 1))
+    total, figures = ppo.objective(even(features), always_one(features)[:, 0], rows, valid, 100.0, 2.0)
     kl = np.mean(ratios[:3] - 1 - np.log(ratios[:3]))
     assert figures["kl"] == approx(kl)
     assert total == approx(-gain + 0.5 * error - 0.1 * math.log(2) + 2 * kl * ("kl_penalty" in settings), rel=1e-5)
@@ -113,7 +108,7 @@ def test_known_values_with_and_without_a_time_limit(name, make, truncates, value
     kwargs = {"truncates": truncates, "action_space": UNIT if name == "sac" else None}
     trainer = Trainer(algorithm, make, env_kwargs=kwargs, envs=2, loggers=[])
     trainer.train(3500)
-    state = learned(trainer)
+    state = learned(trainer).algorithm
     start = state.policy.features(jnp.zeros((1, 1)))
     estimate = {
         "ppo": lambda: state.critic(start),

@@ -7,7 +7,7 @@ from pytest import approx
 from toys import LINE, lane
 
 from paceline import DQN, PacelineError, Spaces, Trainer
-from paceline.algorithms.base import transitions
+from paceline.algorithms.transitions import transitions
 from paceline.maths.random import as_key
 from paceline.replay.priorities import SumTree
 from paceline.replay.ring import Replay
@@ -25,7 +25,7 @@ def filled(*lanes, capacity=64, prioritized=False):
 def test_e3_n_step_targets_stay_inside_their_episode(flag, expected):
     replay = filled(lane([1, 2, 4, 8, 100, 100, 100], first=[0, 4], **{flag: [3]}))
     rows = transitions(replay.sample(KEY, 200, 3)[0], 0.5)
-    targets = dict(zip(rows.observation[:, 0].tolist(), (rows.reward + 16 * rows.discount).tolist(), strict=True))
+    targets = dict(zip(rows.views[0][:, 0].tolist(), (rows.reward + 16 * rows.discount).tolist(), strict=True))
     assert [targets[t] for t in range(4)] == expected
 
 

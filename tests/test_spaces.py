@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Se
 from toys import LINE, SMALL, UNIT, Constant, Counter, Keep, Sampled, same_weights
 
 from paceline import Collector, PacelineError, Spaces, Trainer, evaluate, load
-from paceline.networks.features import encode
+from paceline.networks.features import Inputs
 
 NESTED = Dict({"z": Tuple([Discrete(3, start=10), MultiBinary(2)]), "a": Box(0, 255, (3, 3, 1), np.uint8), "x": LINE})
 MIXED = Tuple([Dict({"move": Box(0, 5, (2,), np.float64), "tool": MultiDiscrete([2, 3], start=[5, -1])}), Discrete(2)])
@@ -63,7 +63,7 @@ def test_a1_exploring_reaches_every_action_and_no_other(name, actions, values):
 
 
 def test_a1_choices_are_one_hot_from_their_start():
-    assert encode(Spaces(Discrete(3, start=10), UNIT).observations, jnp.array([12])).tolist() == [[0, 0, 1]]
+    assert Inputs(Spaces(Discrete(3, start=10), UNIT)).encode(jnp.array([12])).vector.tolist() == [[0, 0, 1]]
 
 
 def test_a2_unit_actions_are_scaled_in_each_dimension():

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import equinox as eqx
 import gymnasium
+import jax
 import jax.numpy as jnp
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
 
 from paceline import DQN, PPO, SAC, Callback, Needs, Policy, Trajectory
 from paceline.maths import Greedy
@@ -193,3 +194,106 @@ def python(*arguments, **variables):
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)} | variables
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen([sys.executable, *arguments], env=environment, text=True, **pipes)
+
+
+class Screen(gymnasium.Env):
+    """A bright square in the left or right half of a dark image. Naming the half pays 1."""
+
+    action_space = Discrete(2)
+
+    def __init__(self, shape=(36, 36), rows_axis=0):
+        self.observation_space, self.rows_axis = Box(0, 255, shape, np.uint8), rows_axis
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self._draw(), {}
+
+    def step(self, action):
+        self.t, reward = self.t + 1, float(action == self.side)
+        return self._draw(), reward, self.t == 4, False, {}
+
+    def _draw(self):
+        image = np.zeros(self.observation_space.shape, np.uint8)
+        view = np.moveaxis(image, (self.rows_axis, self.rows_axis + 1), (0, 1))
+        self.side, row = self.np_random.integers(2), self.np_random.integers(len(view) - 8)
+        view[row : row + 8, 4 + self.side * view.shape[1] // 2 :][:, :8] = 255
+        return image
+
+
+class Recall(gymnasium.Env):
+    """Shows a cue, and five steps later pays 1 for naming it."""
+
+    observation_space, action_space = Box(-1, 1, (2,)), Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.cue = 0, self.np_random.integers(2)
+        return np.array([2 * self.cue - 1, 0], np.float32), {}
+
+    def step(self, action):
+        self.t += 1
+        return np.array([0, self.t == 5], np.float32), float(self.t == 6 and action == self.cue), self.t == 6, False, {}
+
+
+class Masked(Sampled):
+    """Draws a mask at each step, shows it in the observation or in `info`, and insists that it is obeyed."""
+
+    def __init__(self, observation_space, action_space, where):
+        super().__init__(observation_space, action_space)
+        self.inner, self.where, self.counts = observation_space, where, choice_counts(action_space)
+        if where == "observation":
+            self.observation_space = Dict(action_mask=MultiBinary(sum(self.counts)), seen=observation_space)
+
+    def reset(self, *, seed=None, options=None):
+        return self._show(*super().reset(seed=seed))
+
+    def step(self, action):
+        for mask, choice in zip(self.masks, choices_in(self.action_space, action), strict=True):
+            assert mask[choice], (mask, action)
+        observation, *rest, info = super().step(action)
+        observation, info = self._show(observation, info)
+        return observation, *rest, info
+
+    def _observe(self):
+        self.inner.seed(int(self.np_random.integers(2**31)))
+        return self.inner.sample()
+
+    def _show(self, observation, info):
+        draw = self.np_random
+        self.masks = [(draw.random(n) < 0.4) | (np.arange(n) == draw.integers(n)) for n in self.counts]
+        mask = {"action_mask": np.concatenate(self.masks).astype(np.int8)}
+        return (mask | {"seen": observation}, info) if self.where == "observation" else (observation, mask)
+
+
+def choice_counts(space):
+    if isinstance(space, Dict | Tuple):
+        parts = [space[key] for key in sorted(space.spaces)] if isinstance(space, Dict) else space
+        return [count for part in parts for count in choice_counts(part)]
+    if isinstance(space, MultiBinary):
+        return [2] * int(np.prod(space.shape))
+    return [] if isinstance(space, Box) else np.ravel(space.n if isinstance(space, Discrete) else space.nvec).tolist()
+
+
+def choices_in(space, action):
+    if isinstance(space, Dict | Tuple):
+        keys = sorted(space.spaces) if isinstance(space, Dict) else range(len(space))
+        return [choice for key in keys for choice in choices_in(space[key], action[key])]
+    return [] if isinstance(space, Box) else np.ravel(action - getattr(space, "start", 0)).tolist()
+
+
+def play(agent, env, seed):
+    """One greedy episode, as a user would run it. Gives the actions and the return."""
+    agent.reset_episode()
+    (observation, info), reward, actions, total = env.reset(seed=seed), None, [], 0.0
+    while True:
+        actions.append(agent.act(observation, action_mask=info.get("action_mask"), reward=reward))
+        observation, reward, terminated, truncated, info = env.step(actions[-1])
+        total += reward
+        if terminated or truncated:
+            return actions, total
+
+
+def learned(trainer):
+    learning = trainer._progress.learning
+    return jax.tree.unflatten(learning.structure, learning.leaves)

@@ -16,11 +16,21 @@ if TYPE_CHECKING:
     from paceline.collect.collector import evaluate as evaluate
     from paceline.data.batch import Batch as Batch
     from paceline.data.episode import Episode as Episode
+    from paceline.data.preprocess import ActionRepeat as ActionRepeat
+    from paceline.data.preprocess import AtariFrames as AtariFrames
+    from paceline.data.preprocess import Clip as Clip
+    from paceline.data.preprocess import ClipRewards as ClipRewards
+    from paceline.data.preprocess import FrameStack as FrameStack
+    from paceline.data.preprocess import Grey as Grey
+    from paceline.data.preprocess import Normalize as Normalize
+    from paceline.data.preprocess import Resize as Resize
     from paceline.data.report import Report as Report
     from paceline.data.spaces import Spaces as Spaces
     from paceline.data.stats import Stats as Stats
     from paceline.data.trajectory import Trajectory as Trajectory
+    from paceline.data.view import Senses as Senses
     from paceline.envs.check import check as check
+    from paceline.envs.compiled import CompiledEnv as CompiledEnv
     from paceline.errors import PacelineError as PacelineError
     from paceline.maths.schedules import Exponential as Exponential
     from paceline.maths.schedules import Linear as Linear
@@ -33,6 +43,7 @@ if TYPE_CHECKING:
     from paceline.train.learner import Learner as Learner
     from paceline.train.loggers import Logger as Logger
     from paceline.train.presets import preset as preset
+    from paceline.train.seeds import train_seeds as train_seeds
     from paceline.train.trainer import Trainer as Trainer
 
 __version__ = "0.1.0"
@@ -46,11 +57,14 @@ _NAMES = {
     "collect.collector": "Collector evaluate",
     "data.batch": "Batch",
     "data.episode": "Episode",
+    "data.preprocess": "ActionRepeat AtariFrames Clip ClipRewards FrameStack Grey Normalize Resize",
     "data.report": "Report",
     "data.spaces": "Spaces",
     "data.stats": "Stats",
     "data.trajectory": "Trajectory",
+    "data.view": "Senses",
     "envs.check": "check",
+    "envs.compiled": "CompiledEnv",
     "errors": "PacelineError",
     "maths.schedules": "Exponential Linear Piecewise",
     "policy.agent": "Agent load",
@@ -60,6 +74,7 @@ _NAMES = {
     "train.learner": "Learner",
     "train.loggers": "Logger",
     "train.presets": "preset",
+    "train.seeds": "train_seeds",
     "train.trainer": "Trainer",
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}

@@ -3,12 +3,22 @@
 import difflib
 import logging
 from collections.abc import Collection, Iterable
+from typing import Any
 
 log = logging.getLogger("paceline")
 
 
 class PacelineError(ValueError):
     """Bad input. The message names the cause and the fix."""
+
+
+def name_of(thing: Any) -> str:
+    """What messages and stored files call a user's function, class or object. It is never imported."""
+    return getattr(thing, "__name__", type(thing).__name__)
+
+
+def how_to_install(extra: str) -> str:
+    return f'Run pip install ".[{extra}]" in the paceline folder.'
 
 
 def suggest(name: object, known: Collection[str]) -> str:

@@ -1,5 +1,6 @@
 """Frozen settings that check themselves. Python calls, flags and config files all pass through here."""
 
+import ast
 import dataclasses
 import math
 import numbers
@@ -7,7 +8,7 @@ import operator
 import re
 import types
 import typing
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from decimal import Decimal, InvalidOperation
 from functools import cache
 from typing import Any, Literal, Self
@@ -45,6 +46,18 @@ class Settings:
             object.__setattr__(self, field.name, value)
 
 
+class Code:
+    """The type of a setting that holds the user's own function or object. Text is never imported to make one."""
+
+    DESCRIPTION = "your own function (in a command, module:name)"
+
+    @staticmethod
+    def parse(value: Any) -> Any:
+        if not (callable(value) or (hasattr(value, "init") and hasattr(value, "update"))):
+            raise TypeError
+        return value
+
+
 def fields_of(thing: Any) -> dict[str, dataclasses.Field]:
     """The settings of a class or instance, by name. A user's algorithm need not be a dataclass, and then has none."""
     return {field.name: field for field in dataclasses.fields(thing)} if dataclasses.is_dataclass(thing) else {}
@@ -68,6 +81,18 @@ def checked(label: str, value: Any, hint: Any, **limits: float) -> Any:
             wanted = " and ".join(f"{word.replace('_', ' ')} {limit:,}" for word, limit in limits.items())
             raise PacelineError(f"{label} must be {wanted}, got {value}.")
     return converted
+
+
+def parse_call(text: str, kinds: Mapping[str, Any]) -> Any:
+    """Makes one of `kinds`, keyed in lower case, from a call that is written as in Python with plain arguments."""
+    if not (match := re.fullmatch(r"\s*([A-Za-z]+)\s*(\(.*\))\s*", text, re.DOTALL)):
+        raise ValueError(text)
+    try:
+        call: Any = ast.parse("kind" + match[2], mode="eval").body
+        named = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
+        return kinds[match[1].lower()](*map(ast.literal_eval, call.args), **named)
+    except (SyntaxError, AttributeError) as error:
+        raise ValueError(text) from error
 
 
 def _convert(value: Any, hint: Any) -> Any:

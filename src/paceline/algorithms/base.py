@@ -1,17 +1,16 @@
-"""The interface that every algorithm has, and the few functions that they share."""
+"""The interface that every algorithm has."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from dataclasses import dataclass, field
+from typing import Any, Protocol, runtime_checkable
 
-import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from paceline.data.layout import Tree
 from paceline.data.spaces import Spaces
 from paceline.data.trajectory import Trajectory
-from paceline.maths import Schedule, n_step_return
+from paceline.data.view import Senses
+from paceline.maths import Schedule
+from paceline.networks.torso import flatten as flatten
 from paceline.policy.policy import Policy
 
 State = Any
@@ -31,6 +30,7 @@ class Replayed:
     prioritized: bool = False
     alpha: float = 0.6
     beta: float | Schedule = 0.4
+    burn_in: int = 0  # With memory, the rows before each draw that only bring the carry up to date.
 
 
 @dataclass(frozen=True)
@@ -43,13 +43,15 @@ class Needs:
     rollout: int  # Steps of each copy in a round.
     replayed: Replayed | None = None
     scale_rewards: float | None = None  # If set, the discount of the return by whose deviation rewards are divided.
+    senses: Senses = field(default_factory=Senses)
 
 
 @runtime_checkable
 class Algorithm(Protocol):
     """Frozen settings and pure functions. An algorithm never sees an environment, a buffer, a logger or a loop.
 
-    `STARTING_VALUES` may name settings that only `init` reads. Resume then refuses to change them.
+    `STARTING_VALUES` may name settings that only `init` reads. Resume then refuses to change them. With replay,
+    an optional `observe(state, fresh) -> state` is shown each round's new rows.
     """
 
     @property
@@ -67,28 +69,3 @@ class Algorithm(Protocol):
         An update that takes other than one gradient step says how many under "gradient_steps".
         """
         ...
-
-
-class Transitions(NamedTuple):
-    """Replayed runs folded into n-step transitions. A target is `reward + discount * value(next_observation)`."""
-
-    observation: Tree
-    action: Tree
-    reward: Float[Array, " batch"]
-    discount: Float[Array, " batch"]
-    next_observation: Tree
-    weight: Any
-
-
-def transitions(replayed: Trajectory, gamma: float) -> Transitions:
-    reward, discount, last = n_step_return(replayed, gamma)
-    observation, action = jax.tree.map(lambda column: column[0], (replayed.observation, replayed.action))
-    final = jax.tree.map(
-        lambda column: column[0] if len(column) == 1 else column[last, jnp.arange(len(last))], replayed.next_observation
-    )
-    return Transitions(observation, action, reward, discount, final, 1 if replayed.weight is None else replayed.weight)
-
-
-def flatten(tree: Tree) -> Tree:
-    """`[time, lane, ...]` arrays as `[row, ...]`."""
-    return jax.tree.map(lambda column: column.reshape(-1, *column.shape[2:]), tree)

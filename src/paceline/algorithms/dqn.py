@@ -6,19 +6,17 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from gymnasium.spaces import Discrete
 from jaxtyping import Array, PRNGKeyArray
 
-from paceline.algorithms.base import Update, transitions
+from paceline.algorithms.base import Update
 from paceline.algorithms.off_policy import ReplaySettings, default
-from paceline.algorithms.optimizer import Adam
+from paceline.algorithms.transitions import Terms
+from paceline.data.actions import Interval
 from paceline.data.spaces import Spaces
 from paceline.data.trajectory import Trajectory
 from paceline.errors import PacelineError
 from paceline.maths import Linear, Schedule, value_at
-from paceline.maths.distributions import pick
 from paceline.maths.random import generator
-from paceline.networks.heads import Architecture
 from paceline.networks.mlp import Activation
 from paceline.networks.packed import Packed
 from paceline.policy.policy import Policy
@@ -33,7 +31,7 @@ class State(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class DQN(ReplaySettings):
-    """Off-policy, for Discrete actions. It reuses each step many times."""
+    """Off-policy, for whole-number actions. It reuses each step many times."""
 
     gamma: float = setting(0.99, "discount", at_least=0, at_most=1)
     learning_rate: float | Schedule = setting(5e-4, "Adam's step size", at_least=0)
@@ -49,37 +47,34 @@ class DQN(ReplaySettings):
     capacity: int = default("capacity", 100_000)
     n_step: int = default("n_step", 3)
 
-    @property
-    def _adam(self) -> Adam:
-        return Adam(self.learning_rate, self.max_grad_norm)
-
     def init(self, spaces: Spaces, key: PRNGKeyArray) -> State:
-        if not isinstance(spaces.action, Discrete):
+        if any(isinstance(part, Interval) for part in spaces.actions.parts.values()):
             raise PacelineError(f"DQN needs Discrete actions, got {spaces.action}. Use PPO, or SAC for a bounded Box.")
-        architecture = Architecture("dueling" if self.dueling else "values", self.hidden, self.activation)
-        policy = Policy.of(spaces, architecture.build(spaces, generator(key)), epsilon=value_at(self.epsilon, 0))
-        return State(policy, policy.network, self._adam.init(policy.network))
+        network = self.architecture("dueling" if self.dueling else "values", spaces).build(spaces, generator(key))
+        policy = Policy.of(spaces, network, epsilon=value_at(self.epsilon, 0))
+        return State(policy, policy.network, self.descent().init(policy.network))
 
     def policy(self, state: State) -> Policy:
         return state.policy
 
     def update(self, state: State, trajectories: Mapping[str, Trajectory], steps: Array, key: PRNGKeyArray) -> Update:
-        rows, online = transitions(trajectories["replayed"], self.gamma), state.policy.network
-        features, next_features = state.policy.features(rows.observation), state.policy.features(rows.next_observation)
-        next_values = state.target(next_features).values
-        # Van Hasselt et al., 2016, eq. 4.
-        best = pick(next_values, online(next_features).mode()) if self.double else next_values.max(1)
-        target = rows.reward + rows.discount * best
+        rows, online = self.transitions(trajectories["replayed"]), state.policy.network
+        next_values = state.target.head(rows.latents(state.policy, state.target)[1])
 
-        def loss(network: Packed) -> tuple[Array, Array]:
-            value = pick(network(features).values, rows.action)
+        def loss(network: Packed) -> tuple[Array, tuple[Any, Array]]:
+            now, later = rows.latents(state.policy, network)
+            best = (network.head(later) if self.double else next_values).mode()  # Van Hasselt et al., 2016, eq. 4.
+            target = rows.real(rows.reward + rows.discount * next_values.value_of(best))
+            value = rows.real(network.head(now).value_of(rows.action))
             error = jnp.abs(value - target)
-            return jnp.mean(rows.weight * jnp.where(error < 1, error**2 / 2, error - 0.5)), value  # Huber's loss.
+            huber = jnp.where(error < 1, error**2 / 2, error - 0.5)
+            each, figures = self.row_losses(Terms(huber, value, target, rows.action))
+            return rows.mean(each, weighted=True), (jax.tree.map(rows.mean, figures | {"q": value}), value - target)
 
-        (td_loss, value), gradients = jax.value_and_grad(loss, has_aux=True)(online)
-        online, optimizer = self._adam.step(online, gradients, state.optimizer, steps)
+        (td_loss, (figures, errors)), gradients = jax.value_and_grad(loss, has_aux=True)(online)
+        online, optimizer = self.descent(self.max_grad_norm).step(online, gradients, state.optimizer, steps)
         sync = optimizer.updates % self.target_sync_updates == 0
         target_network = jax.tree.map(lambda new, old: jnp.where(sync, new, old), online, state.target)
         policy = replace(state.policy, network=online, epsilon=value_at(self.epsilon, steps))
-        losses = {"td": td_loss, "q": value.mean(), "epsilon": policy.epsilon}
-        return State(policy, target_network, optimizer), losses, value - target
+        losses = figures | {"td": td_loss, "epsilon": policy.epsilon}
+        return State(policy, target_network, optimizer), losses, rows.by_draw(errors)

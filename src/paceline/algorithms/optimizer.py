@@ -1,4 +1,4 @@
-"""The optimiser that algorithms share."""
+"""The optimisers that algorithms share."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from paceline.errors import PacelineError, name_of
 from paceline.maths import Schedule, value_at
+from paceline.networks.packed import Packed
 
 _DECAY, _SQUARE_DECAY = 0.9, 0.999
 
@@ -35,10 +37,7 @@ class Adam:
         return AdamState(np.int32(0), zeros, zeros)
 
     def step(self, weights: Any, gradients: Any, state: AdamState, steps: jax.Array) -> tuple[Any, AdamState]:
-        if self.max_grad_norm is not None:
-            norm = jnp.sqrt(sum(jnp.sum(leaf * leaf) for leaf in jax.tree.leaves(gradients)))
-            scale = self.max_grad_norm / jnp.maximum(norm, self.max_grad_norm)
-            gradients = jax.tree.map(lambda leaf: scale * leaf, gradients)
+        gradients = _clipped(gradients, self.max_grad_norm)
         mean = jax.tree.map(lambda old, new: _DECAY * old + (1 - _DECAY) * new, state.mean, gradients)
         square = jax.tree.map(
             lambda old, new: _SQUARE_DECAY * old + (1 - _SQUARE_DECAY) * new * new, state.square, gradients
@@ -53,3 +52,55 @@ class Adam:
         )
         weights = jax.tree.map(lambda weight, m, v: weight - size * m / (jnp.sqrt(v) + epsilon), weights, mean, square)
         return weights, AdamState(updates, mean, square)
+
+
+class OptaxState(NamedTuple):
+    updates: Any
+    inner: Any
+
+
+@dataclass(frozen=True)
+class Optax:
+    """A user's optimiser: one of Optax's, or a function from a learning rate to one.
+
+    It sees each layer's arrays apart, by name, since some optimisers scale or factor them one by one.
+    """
+
+    optimizer: Any
+    learning_rate: float | Schedule
+    max_grad_norm: float | None = None
+
+    def init(self, weights: Any) -> OptaxState:
+        return OptaxState(np.int32(0), self._at(0).init(jax.tree.map(jnp.asarray, _unpacked(weights))))
+
+    def step(self, weights: Any, gradients: Any, state: OptaxState, steps: jax.Array) -> tuple[Any, OptaxState]:
+        named, gradients = _unpacked(weights), _unpacked(_clipped(gradients, self.max_grad_norm))
+        changes, inner = self._at(steps).update(gradients, state.inner, named)
+        weights = jax.tree.map(
+            lambda old, new: Packed.from_named(old.packing, new) if _is_packed(old) else new,
+            weights,
+            jax.tree.map(jnp.add, named, changes),
+            is_leaf=_is_packed,
+        )
+        return weights, OptaxState(state.updates + 1, inner)
+
+    def _at(self, steps: Any) -> Any:
+        made = self.optimizer(value_at(self.learning_rate, steps)) if callable(self.optimizer) else self.optimizer
+        if not hasattr(made, "update"):
+            raise PacelineError(f"{name_of(self.optimizer)} must return an Optax optimiser, but returned {made!r:.80}.")
+        return made
+
+
+def _is_packed(node: Any) -> bool:
+    return isinstance(node, Packed)
+
+
+def _unpacked(weights: Any) -> Any:
+    return jax.tree.map(lambda node: node.named() if _is_packed(node) else node, weights, is_leaf=_is_packed)
+
+
+def _clipped(gradients: Any, max_norm: float | None) -> Any:
+    if max_norm is None:
+        return gradients
+    norm = jnp.sqrt(sum(jnp.sum(leaf * leaf) for leaf in jax.tree.leaves(gradients)))
+    return jax.tree.map(lambda leaf: max_norm / jnp.maximum(norm, max_norm) * leaf, gradients)

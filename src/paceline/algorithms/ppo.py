@@ -2,28 +2,27 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from paceline.algorithms.base import Losses, Needs, Update, flatten
-from paceline.algorithms.optimizer import Adam
+from paceline.algorithms.base import Losses, Needs, Update
+from paceline.algorithms.minibatches import Minibatches
+from paceline.algorithms.shared import SharedSettings
 from paceline.data.layout import Tree
 from paceline.data.spaces import Spaces
 from paceline.data.trajectory import Trajectory
 from paceline.maths import Schedule, gae, masked_mean, standardize, value_at
-from paceline.maths.random import generator, shuffles
-from paceline.networks.features import feature_count
-from paceline.networks.heads import Architecture
+from paceline.maths.random import generator
+from paceline.networks.actors import with_std
 from paceline.networks.mlp import Activation
 from paceline.networks.packed import Packed
+from paceline.networks.torso import flatten, over_rows
 from paceline.policy.policy import Policy
-from paceline.settings import Settings, setting
-
-_FIGURES = ("policy", "value", "entropy", "kl", "clip_fraction")
+from paceline.settings import Code, setting
 
 
 class State(NamedTuple):
@@ -34,25 +33,37 @@ class State(NamedTuple):
 
 
 class Rows(NamedTuple):
-    features: Array
     action: Tree
     old_log_prob: Array
     old_value: Array
     advantage: Array
     target: Array
-    valid: Array
+
+
+class Terms(NamedTuple):
+    """What a user's own loss is given, for each row of a minibatch."""
+
+    loss: Array  # PPO's own.
+    distribution: Any
+    action: Tree
+    log_prob: Array
+    ratio: Array
+    advantage: Array
+    value: Array
+    target: Array
+    entropy: Array
 
 
 class Progress(NamedTuple):
     networks: tuple[Packed, Packed]
     optimizer: Any
-    totals: Array
+    totals: Any
     gradient_steps: Array
     stopped: Array
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPO(Settings):
+class PPO(SharedSettings):
     """On-policy, for any action space. The first one to try when steps are cheap."""
 
     STARTING_VALUES = ("initial_std", "kl_penalty")
@@ -69,6 +80,9 @@ class PPO(Settings):
     entropy_weight: float | Schedule = setting(0.0, "weight of the entropy bonus", at_least=0)
     value_weight: float = setting(0.5, "weight of the value loss", at_least=0)
     max_grad_norm: float | None = setting(0.5, "longer gradients are scaled down to this", above=0)
+    distribution: Literal["gaussian", "beta"] | Code = setting(
+        "gaussian", "of continuous actions; or your own function"
+    )
     initial_std: float = setting(1.0, "first spread of continuous actions, where the bounds are -1 and 1", above=0)
     normalize_observations: bool = setting(True, "standardise Box observations by running statistics")
     normalize_rewards: bool = setting(True, "divide rewards by the running deviation of the return")
@@ -82,28 +96,23 @@ class PPO(Settings):
 
     @property
     def needs(self) -> Needs:
-        return Needs(self.rollout, scale_rewards=self.gamma if self.normalize_rewards else None)
-
-    @property
-    def _adam(self) -> Adam:
-        return Adam(self.learning_rate, self.max_grad_norm, epsilon=1e-5)
+        return Needs(self.rollout, scale_rewards=self.gamma if self.normalize_rewards else None, senses=self.senses)
 
     def init(self, spaces: Spaces, key: PRNGKeyArray) -> State:
-        rng, architecture = generator(key), Architecture("stochastic", self.hidden, self.activation)
-        actor = architecture.build(spaces, rng).with_std(self.initial_std)
+        rng, architecture = generator(key), self.architecture("stochastic", spaces, distribution=self.distribution)
+        actor = with_std(architecture.build(spaces, rng), self.initial_std)
         policy = Policy.of(spaces, actor, normalize=self.normalize_observations)
-        critic = Packed.of(architecture.mlp(feature_count(spaces.observations), 1, rng, output_gain=1))
-        return State(policy, critic, self._adam.init((policy.network, critic)), np.float32(self.kl_penalty or 0))
+        critic = Packed.of(architecture.mlp(policy.latent_width, 1, rng, output_gain=1))  # It shares the actor's torso.
+        return State(policy, critic, self.descent().init((policy.network, critic)), np.float32(self.kl_penalty or 0))
 
     def policy(self, state: State) -> Policy:
         return state.policy
 
-    def loss(
-        self, networks: tuple[Packed, Packed], rows: Rows, steps: Array, kl_penalty: Array
+    def objective(
+        self, distribution: Any, value: Array, rows: Rows, valid: Array, steps: Array, kl_penalty: Array
     ) -> tuple[Array, Losses]:
-        actor, critic = networks
-        distribution, value = actor(rows.features), critic(rows.features)[:, 0]
-        log_ratio = jnp.where(rows.valid, distribution.log_prob(rows.action) - rows.old_log_prob, 0)
+        log_prob = jnp.where(valid, distribution.log_prob(rows.action), 0)
+        log_ratio = jnp.where(valid, log_prob - rows.old_log_prob, 0)
         ratio = jnp.exp(jnp.minimum(log_ratio, 20))  # An infinite ratio would give a NaN gradient even when clipped.
         clip = np.inf if self.clip is None else value_at(self.clip, steps)
         gain = jnp.minimum(ratio * rows.advantage, jnp.clip(ratio, 1 - clip, 1 + clip) * rows.advantage)  # Eq. 7.
@@ -117,68 +126,74 @@ class PPO(Settings):
         total = -gain + self.value_weight * error - value_at(self.entropy_weight, steps) * entropy  # Eq. 9.
         if self.kl_penalty is not None:
             total += kl_penalty * kl  # Eq. 8.
-        figures = zip(
-            _FIGURES, (-gain, error, entropy, kl, (jnp.abs(ratio - 1) > clip).astype(jnp.float32)), strict=True
-        )
-        return masked_mean(total, rows.valid), {name: masked_mean(each, rows.valid) for name, each in figures}
+        terms = Terms(total, distribution, rows.action, log_prob, ratio, rows.advantage, value, rows.target, entropy)
+        total, figures = self.row_losses(terms)
+        clipped = (jnp.abs(ratio - 1) > clip).astype(jnp.float32)
+        figures |= {"policy": -gain, "value": error, "entropy": entropy, "kl": kl, "clip_fraction": clipped}
+        return masked_mean(total, valid), {name: masked_mean(each, valid) for name, each in figures.items()}
 
     def update(self, state: State, trajectories: Mapping[str, Trajectory], steps: Array, key: PRNGKeyArray) -> Update:
-        fresh = trajectories["fresh"]
+        fresh, policy = trajectories["fresh"], state.policy
         flat: Trajectory = flatten(fresh)
-        features, next_features = state.policy.features(flat.observation), state.policy.features(flat.next_observation)
+        minibatches = Minibatches(policy, fresh, self.minibatch, self.sequence)
 
-        def estimate(critic: Packed) -> tuple[Array, Array, Array]:
-            value, next_value = (critic(each).reshape(fresh.valid.shape) for each in (features, next_features))
+        def assess(actor: Packed, critic: Packed) -> Rows:
+            now, later = policy.latents(actor, fresh)
+            value, next_value = (over_rows(critic, each)[..., 0] for each in (now, later))
             advantage = gae(fresh, value, next_value, self.gamma, self.gae_lambda)
             scaled = standardize(advantage, fresh.valid) if self.normalize_advantages else advantage
-            return flatten((value, scaled, value + advantage))
+            log_prob = actor.head(flatten(now)).log_prob(flat.action)
+            return Rows(flat.action, log_prob, *flatten((value, scaled, value + advantage)))
 
-        old_log_prob = state.policy.network(features).log_prob(flat.action)
-        rows = Rows(features, flat.action, old_log_prob, *estimate(state.critic), flat.valid)
-        count, size = flat.valid.sum(dtype=jnp.int32), min(self.minibatch, len(features))
-        minibatches = -(-count // size)
+        @jax.jit  # So that it is traced once, though it is called for its shapes too.
+        def slopes(networks: tuple[Packed, Packed], rows: Rows, order: Any, number: Array) -> tuple[Any, Losses]:
+            def loss(networks: tuple[Packed, Packed]) -> tuple[Array, Losses]:
+                actor, critic = networks
+                latent, chosen, valid = minibatches.take(actor, rows, order, number)
+                return self.objective(actor.head(latent), critic(latent)[:, 0], chosen, valid, steps, state.kl_penalty)
 
-        def epoch(progress: Progress, order: Array | None) -> tuple[Progress, None]:
-            current = rows
+            return jax.grad(loss, has_aux=True)(networks)
+
+        def epoch(progress: Progress, order: Any) -> tuple[Progress, None]:
+            rows = first
             if self.recompute_advantages:
-                _, advantage, target = estimate(progress.networks[1])
-                current = rows._replace(advantage=advantage, target=target)
-            if order is None:
-                return self._descend(progress, current, steps, state.kl_penalty), None
+                rows = assess(*progress.networks)._replace(old_log_prob=first.old_log_prob, old_value=first.old_value)
 
             def minibatch(loop: tuple[Array, Progress]) -> tuple[Array, Progress]:
-                # Dealt out like cards, so that no minibatch is left with only a few rows.
-                places = loop[0] + minibatches * np.arange(size, dtype=np.int32)
-                picked = order[jnp.minimum(places, count - 1)]
-                chosen = jax.tree.map(lambda column: column[picked], current)._replace(valid=places < count)
-                return loop[0] + 1, self._descend(loop[1], chosen, steps, state.kl_penalty)
+                gradients, figures = slopes(loop[1].networks, rows, order, loop[0])
+                return loop[0] + 1, self._descend(loop[1], gradients, figures, steps)
 
             loop = (jnp.int32(0), progress)
-            return jax.lax.while_loop(lambda loop: (loop[0] < minibatches) & ~loop[1].stopped, minibatch, loop)[1], None
+            if order is None:
+                return minibatch(loop)[1], None
+            return jax.lax.while_loop(lambda at: (at[0] < minibatches.count) & ~at[1].stopped, minibatch, loop)[1], None
 
-        orders = shuffles(key, flat.valid, self.epochs) if size < len(features) else None
-        totals = jnp.zeros(len(_FIGURES), jnp.float32)
-        start = Progress((state.policy.network, state.critic), state.optimizer, totals, jnp.int32(0), jnp.array(False))
+        networks, orders = (policy.network, state.critic), minibatches.orders(key, self.epochs)
+        first = assess(*networks)
+        names = sorted(jax.eval_shape(slopes, networks, first, None if orders is None else orders[0], jnp.int32(0))[1])
+        start = Progress(networks, state.optimizer, jnp.zeros(len(names), jnp.float32), jnp.int32(0), jnp.array(False))
         end = jax.lax.scan(epoch, start, orders, self.epochs)[0]
 
         actor, critic = end.networks
-        losses = dict(zip(_FIGURES, end.totals / jnp.maximum(end.gradient_steps, 1), strict=True))
-        losses |= {"gradient_steps": end.gradient_steps, "learning_rate": value_at(self.learning_rate, steps)}
+        losses = dict(zip(names, end.totals / jnp.maximum(end.gradient_steps, 1), strict=True))
+        losses["gradient_steps"] = end.gradient_steps
+        if self.optimizer is None or callable(self.optimizer):  # A ready-made one has a rate of its own.
+            losses["learning_rate"] = value_at(self.learning_rate, steps)
         penalty = state.kl_penalty
         if self.kl_penalty is not None:  # Section 4.
-            kl = masked_mean(_kl(actor(features).log_prob(flat.action) - old_log_prob), flat.valid)
+            kl = masked_mean(_kl(assess(actor, critic).old_log_prob - first.old_log_prob), flat.valid)
             penalty = jnp.select(
                 [kl > 1.5 * self.kl_target, kl < self.kl_target / 1.5], [penalty * 2, penalty / 2], penalty
             )
             losses["kl_penalty"] = penalty = jnp.clip(penalty, 1e-6, 1e6)
         # Only now, so that the whole update saw observations exactly as acting did.
-        policy = replace(state.policy, network=actor).having_seen(flat.observation, flat.valid)
+        policy = replace(policy, network=actor).having_seen(flat.observation, flat.valid)
         return State(policy, critic, end.optimizer, penalty), losses, None
 
-    def _descend(self, progress: Progress, rows: Rows, steps: Array, kl_penalty: Array) -> Progress:
-        gradients, figures = jax.grad(self.loss, has_aux=True)(progress.networks, rows, steps, kl_penalty)
-        networks, optimizer = self._adam.step(progress.networks, gradients, progress.optimizer, steps)
-        totals = progress.totals + jnp.stack([figures[name] for name in _FIGURES])
+    def _descend(self, progress: Progress, gradients: Any, figures: Losses, steps: Array) -> Progress:
+        descent = self.descent(self.max_grad_norm, epsilon=1e-5)
+        networks, optimizer = descent.step(progress.networks, gradients, progress.optimizer, steps)
+        totals = progress.totals + jnp.stack([figures[name] for name in sorted(figures)])
         stepped = Progress(networks, optimizer, totals, progress.gradient_steps + 1, progress.stopped)
         if self.kl_stop is None:
             return stepped

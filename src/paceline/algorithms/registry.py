@@ -1,13 +1,15 @@
 """Algorithms by name, and their settings as JSON."""
 
+from collections.abc import Collection
+from dataclasses import MISSING
 from typing import Any
 
 from paceline.algorithms.base import Algorithm
 from paceline.algorithms.dqn import DQN
 from paceline.algorithms.ppo import PPO
 from paceline.algorithms.sac import SAC
-from paceline.envs.source import name_of
-from paceline.errors import PacelineError, refuse_unknown
+from paceline.data.preprocess import Preprocess
+from paceline.errors import PacelineError, name_of, refuse_unknown
 from paceline.files.plain import NotPlainError, decode, encode
 from paceline.maths import Exponential, Linear, Piecewise
 from paceline.settings import fields_of
@@ -36,13 +38,25 @@ def algorithm_to_json(algorithm: Any) -> dict[str, Any]:
     return {"name": type(algorithm).__name__, "built_in": type(algorithm) in ALGORITHMS.values(), "settings": settings}
 
 
-def algorithm_from_json(stored: dict[str, Any], owner: str) -> Algorithm:
-    objects = [value["object"] for value in stored["settings"].values() if _is_object(value)]
-    if objects or not stored["built_in"]:
+def default_settings(algorithm: Any) -> dict[str, Any]:
+    """What a setting stands at in a stored run that does not name it."""
+    fields = fields_of(algorithm).items()
+    return {name: _setting_to_json(field.default) for name, field in fields if field.default is not MISSING}
+
+
+def algorithm_from_json(stored: dict[str, Any], owner: str, given: Collection[str] = ()) -> Algorithm:
+    """`given` names the settings that the caller will replace."""
+    if not stored["built_in"]:
         raise PacelineError(
-            f"{owner} used your own {(objects or [stored['name']])[0]}, and files never import code. "
+            f"{owner} used your own {stored['name']}, and files never import code. "
             "Pass the algorithm again: as algorithm= in Python, or with --algorithm module:name."
         )
+    for name, value in stored["settings"].items():
+        if _is_object(value) and name not in given:
+            raise PacelineError(
+                f"{owner} used your own {value['object']}, and files never import code. Pass the algorithm again, or "
+                f"only its {name}: as {name}= in Python, or with --{name.replace('_', '-')} module:name."
+            )
     return algorithm_class(stored["name"])(**plain_settings(stored))
 
 
@@ -58,6 +72,9 @@ def _is_object(stored: Any) -> bool:
 def _setting_to_json(value: Any) -> Any:
     if type(value) in (Linear, Exponential, Piecewise):
         return str(value)
+    if isinstance(value, Preprocess):
+        own = [name_of(step) for step in value if callable(step)]
+        return {"object": ", ".join(own)} if own else list(map(str, value))
     try:
         return encode(list(value) if isinstance(value, tuple) else value)
     except NotPlainError:

@@ -10,18 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from paceline.algorithms.base import Update, transitions
+from paceline.algorithms.base import Update
 from paceline.algorithms.off_policy import ReplaySettings
-from paceline.algorithms.optimizer import Adam
+from paceline.algorithms.transitions import Terms
 from paceline.data.actions import Interval
 from paceline.data.spaces import Spaces
 from paceline.data.trajectory import Trajectory
 from paceline.errors import PacelineError
 from paceline.maths import Schedule, noise
 from paceline.maths.random import generator
-from paceline.networks.heads import Architecture, Critics
 from paceline.networks.mlp import Activation
 from paceline.networks.packed import Packed
+from paceline.networks.values import Critics
 from paceline.policy.policy import Policy
 from paceline.settings import setting
 
@@ -50,19 +50,14 @@ class SAC(ReplaySettings):
     learn_temperature: bool = setting(True, "adjust the temperature to reach the target entropy")
     target_entropy: float | None = setting(None, "in unit actions; none is -1 for each dimension")
 
-    @property
-    def _adam(self) -> Adam:
-        return Adam(self.learning_rate)
-
     def init(self, spaces: Spaces, key: PRNGKeyArray) -> State:
-        part = spaces.actions.parts.get(())
-        if not (isinstance(part, Interval) and part.bounded):
+        if not all(isinstance(part, Interval) and part.bounded for part in spaces.actions.parts.values()):
             raise PacelineError(f"SAC needs actions in a Box of floats with bounds, got {spaces.action}. Use PPO.")
-        rng, architecture = generator(key), Architecture("squashed", self.hidden, self.activation)
+        rng, architecture = generator(key), self.architecture("squashed", spaces)
         policy = Policy.of(spaces, architecture.build(spaces, rng), epsilon=0)
-        critics = Packed.of(Critics(architecture, spaces, rng, count=2))
+        critics = Packed.of(Critics(architecture, spaces, policy.latent_width, rng, count=2))
         log_temperature = np.float32(math.log(self.temperature))
-        optimizers = self._adam.init((policy.network, log_temperature)), self._adam.init(critics)
+        optimizers = self.descent().init((policy.network, log_temperature)), self.descent().init(critics)
         return State(policy, critics, critics, log_temperature, *optimizers)
 
     def policy(self, state: State) -> Policy:
@@ -70,40 +65,52 @@ class SAC(ReplaySettings):
 
     def update(self, state: State, trajectories: Mapping[str, Trajectory], steps: Array, key: PRNGKeyArray) -> Update:
         # With n_step above 1, only the last step of a target earns the entropy bonus.
-        rows = transitions(trajectories["replayed"], self.gamma)
-        features, next_features = state.policy.features(rows.observation), state.policy.features(rows.next_observation)
-        dimensions, temperature = rows.action[0].size, jnp.exp(state.log_temperature)
+        rows, network = self.transitions(trajectories["replayed"]), state.policy.network
+        dimensions, temperature = state.policy.spaces.actions.width, jnp.exp(state.log_temperature)
         target_entropy = -dimensions if self.target_entropy is None else self.target_entropy
-        actor_noise, next_noise = noise(key, (2, len(features), dimensions))
+        actor_noise, next_noise = noise(key, (2, len(rows.reward), dimensions))
 
-        next_action, next_log_prob = state.policy.network(next_features).sample_with_log_prob(next_noise)
-        next_value = state.targets(next_features, next_action).min(0) - temperature * next_log_prob  # Eq. 3.
-        target = rows.reward + rows.discount * next_value
+        # A torso is shared, and only the critics train it (Yarats et al., 2021).
+        def critic_loss(critics: Packed, actor: Packed) -> tuple[Array, tuple[Any, ...]]:
+            now, later = rows.latents(state.policy, actor)
+            later = jax.lax.stop_gradient(later)
+            next_action, next_log_prob = network.head(later).sample_with_log_prob(next_noise)
+            next_value = state.targets(later, next_action).min(0) - temperature * next_log_prob  # Eq. 3.
+            target, values = rows.reward + rows.discount * next_value, critics(now, rows.action)
+            squares = 0.5 * ((values - target) ** 2).sum(0)  # Eq. 5.
+            each, figures = self.row_losses(Terms(squares, values, target, rows.action))
+            figures = jax.tree.map(rows.mean, figures | {"q": values.mean(0)})
+            return rows.mean(each, weighted=True), (now, figures, jnp.abs(values - target).mean(0))
 
-        def critic_loss(critics: Packed) -> tuple[Array, Array]:
-            values = critics(features, rows.action)
-            return 0.5 * jnp.mean(rows.weight * ((values - target) ** 2).sum(0)), values  # Eq. 5.
-
-        (critic_error, values), gradients = jax.value_and_grad(critic_loss, has_aux=True)(state.critics)
-        critics, critic_optimizer = self._adam.step(state.critics, gradients, state.critic_optimizer, steps)
+        slopes = jax.value_and_grad(critic_loss, (0, 1), has_aux=True)
+        (critic_error, (now, figures, errors)), (gradients, torso_gradients) = slopes(state.critics, network)
+        critics, critic_optimizer = self.descent().step(state.critics, gradients, state.critic_optimizer, steps)
 
         # The actor climbs the critics as they were, so that the two gradients can be computed side by side.
         def actor_loss(actor: Packed) -> tuple[Array, Array]:
-            action, log_prob = actor(features).sample_with_log_prob(actor_noise)
-            return jnp.mean(temperature * log_prob - state.critics(features, action).min(0)), -log_prob.mean()  # Eq. 9.
+            action, log_prob = actor.head(now).sample_with_log_prob(actor_noise)
+            return rows.mean(temperature * log_prob - state.critics(now, action).min(0)), -rows.mean(log_prob)  # Eq. 9.
 
-        (actor_error, entropy), gradients = jax.value_and_grad(actor_loss, has_aux=True)(state.policy.network)
+        (actor_error, entropy), gradients = jax.value_and_grad(actor_loss, has_aux=True)(network)
+        if network.torso is not None:
+            gradients = jax.tree.map(jnp.add, gradients, torso_gradients)
         # Eq. 18. Unlike the paper, we step in the temperature's logarithm, which keeps it positive.
-        slope = (entropy - target_entropy) * self.learn_temperature
-        (actor, log_temperature), actor_optimizer = self._adam.step(
-            (state.policy.network, state.log_temperature), (gradients, slope), state.actor_optimizer, steps
+        slope = entropy - target_entropy
+        (actor, log_temperature), actor_optimizer = self.descent().step(
+            (network, state.log_temperature), (gradients, slope), state.actor_optimizer, steps
         )
+        log_temperature = log_temperature if self.learn_temperature else state.log_temperature
 
         targets = jax.tree.map(lambda old, new: old + self.tau * (new - old), state.targets, critics)
+        losses = figures | {
+            "critic": critic_error,
+            "actor": actor_error,
+            "entropy": entropy,
+            "temperature": temperature,
+        }
         policy = replace(state.policy, network=actor)
-        losses = {"critic": critic_error, "actor": actor_error, "q": values.mean(), "entropy": entropy}
         return (
             State(policy, critics, targets, log_temperature, actor_optimizer, critic_optimizer),
-            losses | {"temperature": temperature},
-            jnp.abs(values - target).mean(0),
+            losses,
+            rows.by_draw(errors),
         )

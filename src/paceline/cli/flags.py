@@ -3,8 +3,11 @@
 import argparse
 from typing import Any, NoReturn, get_origin
 
+from paceline.data.preprocess import Preprocess
 from paceline.errors import PacelineError, suggest
 from paceline.settings import fields_of, hints
+
+WORKER_OPTIONS = ("workers", "wait_for", "worker_timeout")
 
 
 class Parser(argparse.ArgumentParser):
@@ -36,7 +39,15 @@ class Parser(argparse.ArgumentParser):
             "--callback", dest="callbacks", action="append", metavar="MODULE:NAME", help="may be repeated"
         )
 
+    def add_workers(self) -> None:
+        self.add_argument("--workers", metavar="N", help="processes that step the copies (default: 0, for this one)")
+        self.add_argument("--wait-for", metavar="K", help="act as soon as this many copies are ready")
+        self.add_argument(
+            "--worker-timeout", metavar="S", help="restart a worker that is silent this long (default: 300)"
+        )
+
     def add_training(self) -> None:
+        self.add_workers()
         self.add_argument("--steps", metavar="N", help="train until the run has taken this many steps")
         self.add_argument("--stop-at", metavar="SCORE", help="stop once the mean return reaches this")
         self.add_argument("--batch-mode", metavar="MODE", help="truncate_episodes or complete_episodes")
@@ -58,14 +69,14 @@ class Parser(argparse.ArgumentParser):
         group = self.add_argument_group(f"{algorithm.__name__} settings")
         for field in fields_of(algorithm).values():
             hint, default = hints(algorithm)[field.name], field.default
-            shown = " ".join(map(str, default)) if isinstance(default, tuple) else default
+            shown = (" ".join(map(str, default)) or None) if isinstance(default, tuple) else default
             options: dict[str, Any] = {
                 "help": f"{field.metadata.get('help', '')} (default: {shown})".replace("%", "%%")
             }
             if hint is bool:
                 options["action"] = argparse.BooleanOptionalAction
             else:
-                options |= {"metavar": "X", "nargs": "+" if get_origin(hint) is tuple else None}
+                options |= {"metavar": "X", "nargs": "+" if get_origin(hint) is tuple or hint is Preprocess else None}
             group.add_argument(_with_hyphens(f"--{field.name}"), dest=field.name, default=argparse.SUPPRESS, **options)
 
 

@@ -1,13 +1,14 @@
 """Turns the text of flags and config files into the API's objects."""
 
 import dataclasses
-from typing import Any
+from typing import Any, get_args
 
 from paceline.algorithms.registry import algorithm_class
 from paceline.cli.config_file import table
+from paceline.data.preprocess import Preprocess
 from paceline.envs.source import import_name
 from paceline.errors import PacelineError, refuse_unknown
-from paceline.settings import checked, fields_of, hints
+from paceline.settings import Code, checked, fields_of, hints
 from paceline.train.evaluation import Evaluation
 from paceline.train.folder import Checkpoints
 
@@ -23,15 +24,25 @@ def class_of(algorithm: Any) -> type:
     return algorithm if isinstance(algorithm, type) else type(algorithm)
 
 
-def take_settings(algorithm: Any, options: dict[str, Any]) -> dict[str, Any]:
-    """Moves the algorithm's settings out of `options`."""
+def take_settings(algorithm: Any, options: dict[str, Any], *, imports: bool = True) -> dict[str, Any]:
+    """Moves the algorithm's settings out of `options`. Only the user's own words, not a stored run's, may import."""
     kind = class_of(algorithm)
     settings = {name: options.pop(name) for name in fields_of(algorithm) if name in options}
     for name, value in settings.items():
+        hint = hints(kind)[name]
+        if imports and (hint is Preprocess or Code in get_args(hint)):
+            value = imported(value)
         if isinstance(value, list) and value and all(isinstance(item, str) for item in value):
             value = " ".join(value)
-        settings[name] = checked(f"{kind.__name__}'s {name}", value, hints(kind)[name])
+        settings[name] = checked(f"{kind.__name__}'s {name}", value, hint)
     return settings
+
+
+def imported(value: Any) -> Any:
+    """With each module:name as the object that it names."""
+    if isinstance(value, list):
+        return list(map(imported, value))
+    return import_name(value) if isinstance(value, str) and ":" in value else value
 
 
 def make_algorithm(algorithm: Any, settings: dict[str, Any]) -> Any:

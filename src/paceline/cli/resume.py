@@ -5,7 +5,7 @@ from typing import Any
 from paceline.algorithms.registry import plain_settings
 from paceline.cli import objects
 from paceline.cli.config_file import read_env_kwargs
-from paceline.cli.flags import Parser
+from paceline.cli.flags import WORKER_OPTIONS, Parser
 from paceline.cli.printing import keeping_output_clean
 from paceline.cli.train import train_and_show
 from paceline.errors import PacelineError
@@ -52,12 +52,12 @@ def _overrides(stored: dict[str, Any], options: dict[str, Any]) -> dict[str, Any
         "callbacks": objects.make_callbacks(options.get("callbacks")),
         "checkpoints": objects.make_checkpoints(stored["checkpoints"], options),
         "batch_mode": options.get("batch_mode", stored["batch_mode"]),
-    }
+    } | {name: options[name] for name in WORKER_OPTIONS if name in options}
     if all(isinstance(name, str) for name in stored["loggers"]) or "loggers" in options:
         overrides["loggers"] = objects.make_loggers(named, options.get("quiet", False))
     if "algorithm" in options:
         found, had = objects.find_algorithm(options["algorithm"]), plain_settings(stored["algorithm"])
-        overrides["algorithm"] = objects.make_algorithm(found, objects.take_settings(found, had))
+        overrides["algorithm"] = objects.make_algorithm(found, objects.take_settings(found, had, imports=False))
     if "eval_every" in options or "eval_episodes" in options:
         base = stored_evaluation(stored, options.get("env"), f"The run in {options['out']}")
         overrides["evaluation"] = objects.make_evaluation(base and vars(base), options, objects.EVALUATE_EVERY)

@@ -5,7 +5,7 @@ from typing import Any
 from paceline.algorithms.registry import ALGORITHMS
 from paceline.cli import objects
 from paceline.cli.config_file import read_config, read_env_kwargs, table
-from paceline.cli.flags import Parser
+from paceline.cli.flags import WORKER_OPTIONS, Parser
 from paceline.cli.printing import keeping_output_clean, note, show
 from paceline.errors import PacelineError, refuse_unknown
 from paceline.settings import checked, fields_of
@@ -13,7 +13,7 @@ from paceline.train.presets import Preset, find_preset
 from paceline.train.trainer import Trainer
 
 DEFAULT_STEPS = 100_000
-_PASSED_ON = ("envs", "seed", "out", "batch_mode")
+_PASSED_ON = ("envs", "seed", "out", "batch_mode", *WORKER_OPTIONS)
 _FILE_KEYS = (
     *("algorithm", "env", "env_kwargs", "steps", "stop_at", "resume", "preset", "quiet", *_PASSED_ON),
     *("evaluation", "checkpoints", "callbacks", "loggers"),
@@ -25,7 +25,8 @@ def run(arguments: list[str]) -> int:
     tuned = Preset(DEFAULT_STEPS, 0, {})
     if checked("preset", options.get("preset", True), bool):
         if found := find_preset(str(options["algorithm"]), options["env"]):
-            tuned, options = found, {"envs": found.envs} | options
+            workers = checked("workers", options.get("workers", 0), int)
+            tuned, options = found, {"envs": max(found.envs, workers)} | options
         used = "its preset (--no-preset for the defaults)" if found else "its defaults, since it has no preset there"
         notes = [f"{objects.class_of(algorithm).__name__} on {options['env']}, with {used}."]
     else:
@@ -52,11 +53,10 @@ def run(arguments: list[str]) -> int:
 
 def train_and_show(trainer: Trainer, steps: Any, stop_at: Any, options: dict[str, Any], notes: list[str]) -> int:
     with trainer, keeping_output_clean(options):
-        rounds = trainer.iterate(steps, stop_at)
+        steps, stop_at = checked("steps", steps, int, at_least=0), checked("stop_at", stop_at, float | None)
         for text in [*notes, f"Resuming from step {trainer.steps:,}."] if trainer.steps else notes:
             note(text)
-        for _ in rounds:
-            pass
+        trainer.train(steps, stop_at)
     report, out = trainer.report, options.get("out")
     lines = [f"The run has taken {report.steps:,} steps in {report.seconds:.1f} s."]
     if trainer.best_score is not None:

@@ -6,14 +6,16 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from paceline.collect.callback import Callback, Hooks
+from paceline.collect.compiled import CompiledSampler, Hosted
 from paceline.collect.episodes import EpisodeTracker
-from paceline.collect.sampler import Actor, BatchMode, Sample, Sampler
+from paceline.collect.opening import make_sampler, open_copies
+from paceline.collect.sampler import BatchMode, Sample, Sampler
 from paceline.collect.scripted import ScriptedActor
 from paceline.collect.transform import run_batch_hooks
 from paceline.data.batch import Batch
 from paceline.data.episode import Episode
 from paceline.data.stats import Stats
-from paceline.envs.copies import MOST_COPIES, Copies
+from paceline.envs.copies import WORKER_TIMEOUT, Placement
 from paceline.envs.source import EnvLike, EnvSource
 from paceline.errors import PacelineError
 from paceline.policy.acting import PolicyActor
@@ -40,20 +42,26 @@ class Collector:
         agent: Any,
         *,
         env_kwargs: Mapping[str, Any] | None = None,
-        envs: int = 1,
+        envs: int | None = None,
+        workers: int = 0,
+        wait_for: int | None = None,
+        worker_timeout: float = WORKER_TIMEOUT,
         seed: int = 0,
         explore: bool = False,
         callbacks: Callback | Iterable[Callback] | None = None,
         batch_mode: BatchMode = "truncate_episodes",
     ) -> None:
         self._hooks, self._seed = Hooks(callbacks), checked("seed", seed, int, at_least=0)
-        self._sampler = _sampler(env, agent, env_kwargs, envs, explore, batch_mode, detailed=True)
+        self._sampler = _sampler(
+            env, agent, env_kwargs, (envs, workers, wait_for, worker_timeout), explore, batch_mode, detailed=True
+        )
         self._start()
 
     def collect(self, *, steps: int | None = None, episodes: int | None = None) -> Collected:
         """Exactly that many steps or episodes, shared evenly among the copies.
 
-        With `complete_episodes`, each copy then finishes its episode, so there may be more steps.
+        With `complete_episodes`, each copy then finishes its episode, so there may be more steps. So there may be
+        from a vector environment, whose copies step together.
         """
         if (steps is None) == (episodes is None):
             raise PacelineError("Give collect either steps= or episodes=.")
@@ -64,9 +72,7 @@ class Collector:
             stats, ended = self._tracker.follow(sample)
         except BaseException:
             # The copies have taken steps that nobody received, so their episodes cannot go on.
-            self._sampler.recorder.take()
-            for lane in self._sampler.every_lane:
-                self._sampler.abandon(lane)
+            self._sampler.abandon(range(self._sampler.copies.count))
             raise
         return Collected(stats, ended, run_batch_hooks(self._hooks, sample.rows))
 
@@ -95,7 +101,10 @@ def evaluate(
     episodes: int = 10,
     *,
     env_kwargs: Mapping[str, Any] | None = None,
-    envs: int = 1,
+    envs: int | None = None,
+    workers: int = 0,
+    wait_for: int | None = None,
+    worker_timeout: float = WORKER_TIMEOUT,
     seed: int = 0,
     explore: bool = False,
     callbacks: Callback | Iterable[Callback] | None = None,
@@ -104,7 +113,15 @@ def evaluate(
     """Statistics of exactly `episodes` whole episodes. With no `env`, it uses the one the agent was trained on."""
     hooks, episodes = Hooks(callbacks), checked("episodes", episodes, int, at_least=1)
     seed = checked("seed", seed, int, at_least=0)
-    sampler = _sampler(env, agent, env_kwargs, envs, explore, batch_mode, detailed=hooks.watch_episodes)
+    sampler = _sampler(
+        env,
+        agent,
+        env_kwargs,
+        (envs, workers, wait_for, worker_timeout),
+        explore,
+        batch_mode,
+        detailed=hooks.watch_episodes,
+    )
     with closing(sampler.copies):
         sampler.seed(seed, "collect")
         return score(sampler.sample(episodes, "episodes"), hooks)
@@ -118,23 +135,34 @@ def score(sample: Sample, hooks: Hooks) -> Stats:
 
 
 def _sampler(
-    env: EnvLike | None, agent: Any, kwargs: Any, envs: int, explore: bool, batch_mode: BatchMode, *, detailed: bool
-) -> Sampler:
-    envs, explore = checked("envs", envs, int, at_least=1, at_most=MOST_COPIES), checked("explore", explore, bool)
-    batch_mode = checked("batch_mode", batch_mode, BatchMode)
-    owner = f"The policy {agent.path}" if isinstance(agent, Agent) and agent.path else "The agent"
-    trained_on = agent.about.get("env") if isinstance(agent, Agent) else None
+    env: EnvLike | None, agent: Any, kwargs: Any, where: tuple, explore: bool, batch_mode: BatchMode, *, detailed: bool
+) -> Sampler | CompiledSampler:
+    """`where` has `envs`, `workers`, `wait_for` and `worker_timeout`."""
+    explore, batch_mode = checked("explore", explore, bool), checked("batch_mode", batch_mode, BatchMode)
+    policy = agent.policy if isinstance(agent, Agent) else None
+    owner = f"The policy {agent.path}" if policy and agent.path else "The agent"
+    trained_on = agent.about.get("env") if policy else None
     if trained_on and (env is None or EnvSource(env).is_named(trained_on["name"])):
-        source = EnvSource.from_json(trained_on, owner, env, kwargs)
+        stored = EnvSource.from_json(trained_on, owner, env, kwargs)
+        env, kwargs = stored.env, stored.kwargs
     elif env is None:
         raise PacelineError(f"{owner} names no environment. Pass one.")
-    else:
-        source = EnvSource(env, kwargs)
-    copies = Copies(source, envs, keep_infos=detailed)
-    actor: Actor
-    if type(agent) is Agent and "act" not in vars(agent):
-        agent.policy.spaces.require_match(copies.spaces, owner, source.name)
-        actor = PolicyActor(agent.policy, envs, explore=explore, log_probs=detailed)
-    else:
-        actor = ScriptedActor(agent, copies.spaces, envs)
-    return Sampler(copies, actor, batch_mode, keep_rows=detailed)
+    source = EnvSource(env, kwargs, policy.spaces.senses if policy else None)
+    placement, scripted = Placement.of(source, *where, usual=1), type(agent) is not Agent or "act" in vars(agent)
+    if scripted and not placement.workers and source.kind == "compiled":
+        compiled, name = source.make(), source.name
+        source = EnvSource(lambda: Hosted(compiled), None, source.senses)
+        source.name = name
+    copies = open_copies(source, placement, keep_infos=detailed)
+    try:
+        if policy:
+            policy.spaces.require_match(copies.spaces, owner, source.name)
+        actor: Any
+        if policy and not scripted:
+            actor = PolicyActor(policy, copies.count, explore=explore, log_probs=detailed)
+        else:
+            actor = ScriptedActor(agent, policy.spaces if policy else copies.spaces, copies.count, explore=explore)
+        return make_sampler(copies, actor, batch_mode, keep_rows=detailed, wait_for=placement.wait_for)
+    except BaseException:
+        copies.close()
+        raise

@@ -7,6 +7,7 @@ import numpy as np
 from paceline.collect.callback import EPISODE_HOOKS, Hooks
 from paceline.collect.sampler import Sample
 from paceline.data.episode import Episode
+from paceline.data.recorder import masks_of
 from paceline.data.stats import Stats
 from paceline.files.plain import NotPlainError, encode
 
@@ -18,21 +19,22 @@ class EpisodeTracker:
 
     def follow(self, sample: Sample) -> tuple[Stats, list[Episode]]:
         """Walks through a sample's rows. Gives its statistics, and the episodes that ended."""
-        rows, ended, reset_infos = sample.rows, [], iter(sample.reset_infos)
+        rows, ended = sample.rows, []
         on_start, on_step, on_end = (self._hooks[name] for name in EPISODE_HOOKS)
-        columns = (rows[name].tolist() for name in ("t", "lane", "terminated", "truncated"))
-        for episode, info, t, lane, terminated, truncated in zip(self._file(rows), sample.infos, *columns, strict=True):
+        columns = (rows[name].tolist() for name in ("episode", "t", "lane", "terminated", "truncated"))
+        steps = zip(self._file(rows), sample.infos, *columns, strict=True)
+        for episode, info, number, t, lane, terminated, truncated in steps:
             if episode is None:
                 continue
             if t == 0:
                 self.in_progress[lane] = episode
-                episode.infos.append(next(reset_infos))
+                episode.infos.append(sample.reset_infos[number])
                 for hook in on_start:
                     hook(episode)
             episode.reveal(info, terminated, truncated)
             for hook in on_step:
                 hook(episode)
-            if terminated or truncated:
+            if (terminated or truncated) and number not in sample.lost:
                 for hook in on_end:
                     hook(episode)
                 ended.append(self.in_progress.pop(lane))
@@ -63,7 +65,9 @@ class EpisodeTracker:
 
     def _new(self, rows: np.ndarray) -> Episode:
         log_probs = None if np.isnan(rows["log_prob"][0]) else np.zeros(0)
-        episode = Episode(rows["observation"][:1], rows["action"][:0], [], log_probs=log_probs)
+        episode = Episode(
+            rows["observation"][:1], rows["action"][:0], [], log_probs=log_probs, action_masks=masks_of(rows[:0])
+        )
         episode.evaluating, episode.env = self._evaluating, int(rows["lane"][0])
         return episode
 

@@ -4,18 +4,21 @@ from collections.abc import Collection
 from typing import Any
 
 from paceline.collect.sampler import BatchMode, Sample, Sampler
-from paceline.envs.copies import Copies, Info
+from paceline.data.seeds import streams
+from paceline.envs.copies import Copies
+from paceline.envs.group import Info
 from paceline.envs.replaying import replay
-from paceline.errors import log
+from paceline.errors import PacelineError, log
 from paceline.policy.acting import PolicyActor
 
 
 class ResumableSampler:
     """Environments cannot be stored, so episodes in progress are played again from their generator and actions."""
 
-    def __init__(self, copies: Copies, actor: PolicyActor, batch_mode: BatchMode, seed: int) -> None:
-        self.copies, self.actor, self._sampler = copies, actor, Sampler(copies, actor, batch_mode)
-        self._sampler.seed(seed, "train")
+    def __init__(self, copies: Copies, actor: PolicyActor, batch_mode: BatchMode, seed: int, **options: Any) -> None:
+        """`copies` are already seeded, since their first resets may have been needed."""
+        self.copies, self.actor, self._sampler = copies, actor, Sampler(copies, actor, batch_mode, **options)
+        actor.seed(streams(seed, "train act", (), copies.count))
         self._behind = False  # Whether the environments are out of line with the books.
 
     def mark(self) -> tuple:
@@ -36,6 +39,8 @@ class ResumableSampler:
 
     def restore(self, state: dict[str, Any], lost: Collection[int]) -> list[list[Info] | None]:
         """Gives the infos of the episodes in progress. Those of the lanes in `lost` are cut."""
+        if "copies" not in state:
+            raise PacelineError(f"The run had a compiled environment, and {self.copies.source.name} is not one.")
         self._restore_own(state["sampler"])
         return self._catch_up(state["copies"], lost)
 
@@ -49,12 +54,12 @@ class ResumableSampler:
         self._behind = False
         if cut := [lane for lane, each in enumerate(infos) if each is None or lane in lost]:
             cause = "episode.user held more than plain data" if lost else "a replay differed, or would be too long"
+            cause = "a vector environment cannot be replayed" if self.copies.lockstep else cause
             log.warning(
                 f"{len(cut)} of {len(infos)} environment copies could not be brought back exactly ({cause}). "
                 "Any episode in progress there was cut as truncated, and the run will differ from an unbroken one."
             )
-        for lane in cut:
-            self._sampler.abandon(lane)
+        self._sampler.abandon(cut)
         return infos
 
     def _own_state(self) -> tuple:

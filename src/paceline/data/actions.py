@@ -1,5 +1,8 @@
 """Between a policy's unit actions (in [-1, 1], or choices counted from 0) and the environment's own."""
 
+import math
+from typing import Any
+
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box
@@ -22,14 +25,16 @@ class Interval:
         bounded = (np.abs(low) < WIDEST_BOUND) & (np.abs(high) < WIDEST_BOUND)
         inner_low, inner_high = np.where(bounded, low, -1), np.where(bounded, high, 1)
         self.space, self.shape, self.bounded = space, space.shape, bool(bounded.all())
+        self.width = math.prod(self.shape)
         self.centre = (inner_high + inner_low) / 2
         self.radius = np.where(inner_high > inner_low, (inner_high - inner_low) / 2, 1)
         self._scaled = bool(self.centre.any() or (self.radius != 1).any())
         self.unit_low, self.unit_high = self.to_unit(low), self.to_unit(high)
 
-    def to_env(self, unit: np.ndarray) -> np.ndarray:
-        scaled = (self.centre + self.radius * unit if self._scaled else unit).astype(self.space.dtype, copy=False)
-        return np.minimum(np.maximum(scaled, self.space.low), self.space.high)
+    def to_env(self, unit: Any, xp: Any = np) -> Any:
+        scaled = self.centre + self.radius * unit if self._scaled else unit
+        scaled = scaled.astype(self.space.dtype if xp is np else self.dtype, copy=False)
+        return xp.minimum(xp.maximum(scaled, self.space.low), self.space.high)
 
     def to_unit(self, action: np.ndarray) -> np.ndarray:
         return ((action - self.centre) / self.radius).astype(self.dtype)
@@ -43,12 +48,12 @@ class Choice:
     def __init__(self, space: Leaf) -> None:
         self.space, self.shape = space, space.shape or ()
         self.start, self.counts = choices(space)
-        self._shifted = bool(self.start.any())
+        self._shifted, self.width = bool(self.start.any()), int(self.counts.sum())
         if not ((self.counts > 0) & (self.counts <= MOST_CHOICES)).all():
             raise PacelineError(f"The action space {space} has over {MOST_CHOICES:,} choices. Use a Box of floats.")
 
-    def to_env(self, unit: np.ndarray) -> np.ndarray:
-        return (unit + self.start if self._shifted else unit).astype(self.space.dtype)
+    def to_env(self, unit: Any, xp: Any = np) -> Any:
+        return (unit + self.start if self._shifted else unit).astype(self.space.dtype if xp is np else self.dtype)
 
     def to_unit(self, action: np.ndarray) -> np.ndarray:
         return (action - self.start).astype(self.dtype)
@@ -63,6 +68,8 @@ class Actions(Layout):
             path: Interval(leaf) if isinstance(leaf, Box) and np.dtype(leaf.dtype).kind == "f" else Choice(leaf)
             for path, leaf in self.leaves
         }
+        self.width = sum(part.width for part in self.parts.values())
+        self.has_choices = any(isinstance(part, Choice) for part in self.parts.values())
         self.unit_dtype = _dtype_of(self.nest(lambda path: np.dtype((self.parts[path].dtype, self.parts[path].shape))))
 
     def __reduce__(self) -> tuple[type, tuple[Space, str]]:

@@ -5,6 +5,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from paceline.data.masks import MASK
+from paceline.data.recorder import masks_of
 from paceline.errors import PacelineError, suggest
 from paceline.settings import checked
 
@@ -32,6 +34,8 @@ class Batch:
         """A copy of the recorder's rows."""
         columns = {name: rows[name].copy() for name in _RECORDED}
         columns |= {"env": rows["lane"].copy(), "agent": np.zeros(len(rows), np.int64), "step": np.arange(len(rows))}
+        if (masks := masks_of(rows)) is not None:
+            columns[MASK] = masks
         return cls({DEFAULT_POLICY: columns}, len(rows))
 
     @classmethod

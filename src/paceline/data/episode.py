@@ -5,6 +5,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from paceline.data.masks import MASK
+from paceline.data.recorder import masks_of
 from paceline.data.stats import mean
 from paceline.errors import PacelineError
 
@@ -24,6 +26,7 @@ class Episode:
         terminated: bool = False,
         truncated: bool = False,
         log_probs: Any = None,
+        action_masks: Any = None,
     ) -> None:
         self._columns = {
             "next_observation": np.array(observations),
@@ -32,14 +35,17 @@ class Episode:
         }
         if log_probs is not None:
             self._columns["log_prob"] = np.array(log_probs, np.float64)
+        if action_masks is not None:
+            self._columns[MASK] = np.array(action_masks, bool)
         self._length = self._stored = len(actions)
         if len(observations) != len(actions) + 1 or len(rewards) != len(actions):
             raise PacelineError(
                 "An episode needs one reward for each action and one more observation, the final one. "
                 f"Got {len(observations)} observations, {len(actions)} actions and {len(rewards)} rewards."
             )
-        if log_probs is not None and len(log_probs) != len(actions):
-            raise PacelineError(f"An episode of {len(actions)} actions needs as many log_probs, got {len(log_probs)}.")
+        for name, values in (("log_probs", log_probs), ("action_masks", action_masks)):
+            if values is not None and len(values) != len(actions):
+                raise PacelineError(f"An episode of {len(actions)} actions needs as many {name}, got {len(values)}.")
         self.terminated, self.truncated = bool(terminated), bool(truncated)
         self.infos: list[dict[str, Any]] = []
         self.user: dict[Any, Any] = {}
@@ -71,6 +77,11 @@ class Episode:
         return self._view("log_prob", self._length) if "log_prob" in self._columns else None
 
     @property
+    def action_masks(self) -> np.ndarray | None:
+        """The mask that each action was chosen under, if the agent uses them."""
+        return self._view(MASK, self._length) if MASK in self._columns else None
+
+    @property
     def metrics(self) -> dict[str, float]:
         """The mean of what was logged under each name."""
         return {name: mean(values) for name, values in self._logged.items()}
@@ -93,7 +104,7 @@ class Episode:
                 grown = np.empty((max(end, 2 * len(column)), *column.shape[1:]), column.dtype)
                 grown[:start] = column[:start]
                 column = self._columns[name] = grown
-            column[start:end] = rows[name]
+            column[start:end] = masks_of(rows) if name == MASK else rows[name]
         self._stored += len(rows)
 
     def reveal(self, info: dict[str, Any], terminated: bool, truncated: bool) -> None:
@@ -104,7 +115,8 @@ class Episode:
 
     def state(self) -> dict[str, Any]:
         """All but the infos, which may hold anything and which a replay gives back."""
-        arrays = {name: getattr(self, name) for name in ("observations", "actions", "rewards", "log_probs")}
+        names = ("observations", "actions", "rewards", "log_probs", "action_masks")
+        arrays = {name: getattr(self, name) for name in names}
         return {"arrays": arrays, "user": self.user, "logged": self._logged}
 
     @classmethod

@@ -36,7 +36,7 @@ class Layout:
         self._copiers: dict[Path, Any] = {
             path: np.array if isinstance(leaf, Box) else copy for path, leaf in self.leaves
         }
-        self._compute_dtypes = {path: _compute_dtype(leaf) for path, leaf in self.leaves}
+        self._compute_dtypes = {path: compute_dtype(leaf) for path, leaf in self.leaves}
 
     def __reduce__(self) -> tuple[type, tuple[Space, str]]:
         return Layout, (self.space, self.name)
@@ -62,6 +62,26 @@ class Layout:
         if self.nested:
             return self.nest(lambda path: field(array, path).astype(self._compute_dtypes[path], order="C"))
         return array.astype(self._compute_dtypes[()], order="C")
+
+    def fields(self, array: np.ndarray) -> Tree:
+        """The array's fields as a tree, sharing its memory."""
+        return self.nest(lambda path: field(array, path))
+
+    def from_tree(self, tree: Tree) -> np.ndarray:
+        array = self.zeros(len(branch(tree, self.leaves[0][0])))
+        for path, _ in self.leaves:
+            field(array, path)[...] = branch(tree, path)
+        return array
+
+    @staticmethod
+    def surely_holds(leaf: Leaf, values: Any) -> Any:
+        """A quick check of a batch of one leaf's values, of the right shape. Where it fails, `pack` has the say."""
+        if values.dtype.kind == "f":
+            return np.dtype(leaf.dtype).kind == "f" and (abs(values) <= np.float32(FLOAT32_MAX)).all()
+        if isinstance(leaf, Box):
+            return values.dtype.kind in "biu" and np.can_cast(values.dtype, leaf.low.dtype)
+        low, count = choices(leaf)
+        return values.dtype.kind in "biu" and ((low <= values) & (values < low + count)).all()
 
     def nest(self, leaf_at: Callable[[Path], Any]) -> Tree:
         return _nest(self.space, leaf_at, ())
@@ -122,7 +142,7 @@ def _dtype(space: Space) -> np.dtype:
     return np.dtype((space.dtype, space.shape or ()))
 
 
-def _compute_dtype(leaf: Leaf) -> np.dtype:
+def compute_dtype(leaf: Leaf) -> np.dtype:
     if isinstance(leaf, Box):
         return np.dtype(np.uint8 if leaf.dtype == np.uint8 else np.float32)
     return np.dtype(np.int32)
@@ -163,7 +183,7 @@ def _leaf_packer(leaf: Leaf, name: str) -> Callable[[Any], Any]:
         return value if isinstance(value, int | np.integer) and low <= value < end else _check_leaf(leaf, name, value)
 
     if isinstance(leaf, Discrete):
-        low, end = int(leaf.start), int(leaf.start + leaf.n)
+        low, end = int(leaf.start), int(leaf.start) + int(leaf.n)
         return pack_choice
     return pack_box if isinstance(leaf, Box) else lambda value: _check_leaf(leaf, name, value)
 

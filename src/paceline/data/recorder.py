@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from paceline.data.masks import MASK
 from paceline.data.spaces import Spaces
 
 Lanes = slice | list[int]
@@ -17,57 +18,92 @@ class Recording(NamedTuple):
     lengths: list[int]
 
 
-class Recorder:
-    """Each lane has one open row. `acted` fills it in, and the lane's next observation closes it."""
+def view_columns(spaces: Spaces) -> tuple[str, str]:
+    """Where a row has the policy's views from before and after its step."""
+    return ("observation", "next_observation") if spaces.view.is_raw else ("view", "next_view")
 
-    def __init__(self, spaces: Spaces, lanes: int, *, keep_rows: bool = True) -> None:
-        self.keep_rows = keep_rows
-        fields = [
-            ("observation", spaces.observations.dtype),
-            ("next_observation", spaces.observations.dtype),
+
+def row_dtype(spaces: Spaces, *, raw: bool = True) -> np.dtype:
+    """Raw observations that are not views come last, so that they can be left off where nobody reads them."""
+    observations = [(name, spaces.observations.dtype) for name in ("observation", "next_observation")]
+    return np.dtype(
+        [
+            *((name, spaces.view.layout.dtype) for name in view_columns(spaces)),
             ("action", spaces.actions.dtype),
             ("unit_action", spaces.actions.unit_dtype),
             *((name, np.dtype(np.float64)) for name in ("log_prob", "reward", "return")),
             *((name, np.dtype(np.int64)) for name in ("t", "episode", "lane")),
             *((name, np.dtype(bool)) for name in ("terminated", "truncated")),
+            *(observations if raw and not spaces.view.is_raw else ()),
         ]
-        self.dtype = np.dtype(fields)
-        rows = np.zeros(lanes, self.dtype)
+    )
+
+
+def masks_of(rows: np.ndarray) -> np.ndarray | None:
+    """The mask that each row's action was chosen under."""
+    masked = "view" in (rows.dtype.names or ()) and MASK in (rows["view"].dtype.names or ())
+    return rows["view"][MASK] == 1 if masked else None
+
+
+class Recorder:
+    """Each lane has one open row. `acted` fills it in, and the lane's next observation closes it.
+
+    The rows and episodes of the lanes in `muted` are not kept.
+    """
+
+    def __init__(self, spaces: Spaces, lanes: int, *, keep_rows: bool = True, keep_raw: bool = True) -> None:
+        self.keep_rows, self.muted = keep_rows, set[int]()
+        self._view = None if spaces.view.is_raw else spaces.view
+        self.dtype, rows = row_dtype(spaces, raw=keep_raw), np.zeros(lanes, row_dtype(spaces))
         rows["lane"] = np.arange(lanes)
-        self.open = {name: rows[name] for name, _ in fields}
+        self.open = {name: rows[name] for name in rows.dtype.names or ()} | {"view": rows[view_columns(spaces)[0]]}
         # NumPy copies opaque bytes many times faster than it copies a row field by field.
-        self._open_bytes = rows.view(f"V{self.dtype.itemsize}")
+        self._open_bytes = rows.view(f"V{rows.itemsize}")
+        self._kept_bytes = np.ndarray(lanes, f"V{self.dtype.itemsize}", self._open_bytes, strides=rows.strides)
         self._episodes, self._ones = 0, np.ones(lanes, np.int64)
         self._closed, self._returns, self._lengths = bytearray(), list[float](), list[int]()
 
-    def started(self, lane: int, observation: Any) -> None:
-        """A lane begins an episode."""
+    def started(self, lane: int, observation: Any, mask: Any = None) -> None:
+        """A lane begins an episode. `mask` is the packed one from `info`."""
         row = self.open
         row["observation"][lane], row["episode"][lane] = observation, self._episodes
         row["t"][lane] = row["return"][lane] = 0
         self._episodes += 1
+        if self._view:
+            one = slice(lane, lane + 1)
+            row["view"][one] = self._view.first_rows(row["observation"][one], None if mask is None else mask[None])
 
     def acted(self, lanes: Lanes, action: Any, unit_action: Any, log_prob: Any) -> None:
         row = self.open
         row["action"][lanes], row["unit_action"][lanes], row["log_prob"][lanes] = action, unit_action, log_prob
 
-    def observed(self, lanes: Lanes, reward: Any, observation: Any, terminated: Any, truncated: Any) -> list[int]:
+    def observed(
+        self, lanes: Lanes, reward: Any, observation: Any, terminated: Any, truncated: Any, masks: Any = None
+    ) -> list[int]:
         """Closes the lanes' rows with all the reward since they acted. Returns the lanes whose episode ended."""
         row = self.open
         row["reward"][lanes], row["next_observation"][lanes] = reward, observation
         row["terminated"][lanes], row["truncated"][lanes] = terminated, truncated
         row["return"][lanes] = row["return"][lanes] + row["reward"][lanes]
+        if self._view:
+            row["next_view"][lanes] = view = self._view.following_rows(
+                row["view"][lanes], observation, masks, row["unit_action"][lanes], row["reward"][lanes]
+            )
         if self.keep_rows:
-            self._closed += self._open_bytes[lanes].tobytes()
+            kept = [lane for lane in row["lane"][lanes].tolist() if lane not in self.muted] if self.muted else lanes
+            self._closed += self._kept_bytes[kept].tobytes()
         row["observation"][lanes] = observation
+        if self._view:
+            row["view"][lanes] = view
         row["t"][lanes] = row["t"][lanes] + self._ones[lanes]
         if not (any(terminated) or any(truncated)):
             return []
         flags = zip(row["lane"][lanes].tolist(), terminated, truncated, strict=True)
         ended = [lane for lane, finished, cut in flags if finished or cut]
         for lane in ended:
-            self._returns.append(row["return"].item(lane))
-            self._lengths.append(row["t"].item(lane))
+            if lane not in self.muted:
+                self._returns.append(row["return"].item(lane))
+                self._lengths.append(row["t"].item(lane))
         return ended
 
     def take(self) -> Recording:

@@ -1,6 +1,8 @@
 """An observation space and an action space: compared, hashed and stored together."""
 
 import json
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -9,33 +11,69 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 from paceline.data.actions import Actions
 from paceline.data.layout import Layout
-from paceline.errors import PacelineError
+from paceline.data.view import Senses, View
+from paceline.errors import PacelineError, name_of
 from paceline.files.plain import decode, encode
+
+# A file that names no senses is of a policy that has none.
+_NO_SENSES: dict[str, Any] = {
+    "preprocess": [],
+    "mask": None,
+    "previous_action": False,
+    "previous_reward": False,
+    "images": False,
+}
 
 
 class Spaces:
-    """`observation` and `action` are Gymnasium's spaces; `observations` and `actions` lay their values out."""
+    """`observation` and `action` are Gymnasium's spaces; `observations` and `actions` lay their values out.
 
-    def __init__(self, observation: Space, action: Space) -> None:
+    `view` is what a policy with these `senses` makes of an observation.
+    """
+
+    def __init__(self, observation: Space, action: Space, senses: Senses | None = None) -> None:
         self.observation, self.action = observation, action
         self.observations, self.actions = Layout(observation, "observation"), Actions(action)
-        self._text = json.dumps(self.to_json())
+        self.senses = (senses or Senses()).located(observation)
+        self.view = View(self.observations, self.actions, self.senses)
+        self._key = json.dumps(self.to_json()), tuple(id(step) for step in self.senses.preprocess if callable(step))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Spaces) and self._text == other._text
+        return isinstance(other, Spaces) and self._key == other._key
 
     def __hash__(self) -> int:
-        return hash(self._text)
+        return hash(self._key)
 
     def __repr__(self) -> str:
         return f"Spaces({self.observation}, {self.action})"
 
-    def to_json(self) -> dict[str, Any]:
-        return encode({"observation": _describe(self.observation), "action": _describe(self.action)})
+    def __reduce__(self) -> tuple[type, tuple]:
+        return Spaces, (self.observation, self.action, self.senses)
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> Self:
-        return cls(_build(decode(stored["observation"])), _build(decode(stored["action"])))
+    def raw(cls, observation: Space, action: Space) -> Self:
+        """An environment's own, where a mask is one more part of the observation."""
+        return cls(observation, action, Senses(mask=None))
+
+    def sensing(self, senses: Senses | None = None, **changes: Any) -> "Spaces":
+        return Spaces(self.observation, self.action, replace(senses or self.senses, **changes))
+
+    def to_json(self) -> dict[str, Any]:
+        steps = [{"object": name_of(step)} if callable(step) else str(step) for step in self.senses.preprocess]
+        described = {"observation": _describe(self.observation), "action": _describe(self.action)}
+        return encode(described | {"senses": vars(self.senses) | {"preprocess": steps}})
+
+    @staticmethod
+    def stored_senses(stored: dict[str, Any]) -> dict[str, Any]:
+        return stored.get("senses", _NO_SENSES)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any], functions: Iterable[Any] = ()) -> Self:
+        """`functions` take the places of the user's own preprocessors, in order."""
+        senses, own = cls.stored_senses(stored), iter(functions)
+        steps: Any = [step if isinstance(step, str) else next(own, None) for step in senses["preprocess"]]
+        observation, action = (_build(decode(stored[name])) for name in ("observation", "action"))
+        return cls(observation, action, Senses(**senses | {"preprocess": steps}))
 
     def require_match(self, other: "Spaces", owner: str, other_owner: str) -> None:
         """Refuses spaces that a policy for these would misread. An observation's bounds do not matter to it."""

@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paceline.data.layout import Tree
+from paceline.data.recorder import view_columns
 from paceline.data.spaces import Spaces
 
 
 class Trajectory(NamedTuple):
     """One row for each action. A lane is one agent of one environment copy, or one draw from replay."""
 
-    observation: Tree
+    observation: Tree  # The policy's view, which `Policy.features` reads.
     action: Tree  # In the policy's units: in [-1, 1] before clipping, or choices counted from 0.
     reward: Any
     next_observation: Tree  # At an episode's end, its final observation and never the next reset's.
@@ -20,15 +21,19 @@ class Trajectory(NamedTuple):
     truncated: Any
     valid: Any  # False for padding, which comes after a lane's rows. Every reduction is masked by it.
     weight: Any = None  # From prioritised replay: each lane's importance weight.
+    carry: Any = None  # With memory: the carry before each row, or from replay only that before `burn_in`.
+    burn_in: Any = None  # From replay with memory: the views of the rows before these, and which are real.
 
 
 def arrange(rows: np.ndarray, lanes: int, time: int) -> tuple[np.ndarray, np.ndarray]:
     """The recorder's rows as a `[time, lane]` grid, padded at the end of each lane, and which cells are real.
 
-    `time` doubles until the longest lane fits, so that compiled code meets few shapes.
+    `time` grows by a quarter, or else doubles until the longest lane fits, so that compiled code meets few shapes.
     """
     order = np.argsort(rows["lane"], kind="stable")
     counts = np.bincount(rows["lane"], minlength=lanes)
+    if time < counts.max() <= time + time // 4:
+        time += time // 4
     while time < counts.max():
         time *= 2
     valid = np.arange(time)[:, None] < counts
@@ -38,11 +43,12 @@ def arrange(rows: np.ndarray, lanes: int, time: int) -> tuple[np.ndarray, np.nda
 
 
 def to_trajectory(grid: np.ndarray, valid: np.ndarray, spaces: Spaces) -> Trajectory:
+    view, next_view = (spaces.view.layout.tree(grid[name]) for name in view_columns(spaces))
     return Trajectory(
-        spaces.observations.tree(grid["observation"]),
+        view,
         spaces.actions.unit_tree(grid["unit_action"]),
         grid["reward"].astype(np.float32),
-        spaces.observations.tree(grid["next_observation"]),
+        next_view,
         grid["t"] == 0,
         grid["terminated"].copy(),
         grid["truncated"].copy(),

@@ -14,6 +14,7 @@ from gymnasium.spaces import Box
 from paceline.data.actions import Interval
 from paceline.data.layout import MisfitError, branch, pack_reward
 from paceline.data.layout import field as part_of
+from paceline.data.masks import Masks, mask_in
 from paceline.data.spaces import Spaces
 from paceline.envs.source import EnvLike, EnvSource
 from paceline.errors import PacelineError
@@ -42,7 +43,7 @@ def check(env: EnvLike, env_kwargs: Mapping[str, Any] | None = None) -> Findings
     source, findings = EnvSource(env, env_kwargs), Findings()
     if source.ready_made:
         raise PacelineError("check compares several copies. Pass the environment's id, class or function.")
-    with closing(source.make()) as first, closing(source.make()) as second:
+    with closing(source.make_single()) as first, closing(source.make_single()) as second:
         try:
             spaces = Spaces(first.observation_space, first.action_space)
             if first.unwrapped is second.unwrapped:
@@ -63,6 +64,7 @@ class _Player:
     def __init__(self, env: gymnasium.Env, spaces: Spaces, findings: Findings) -> None:
         self.env, self.spaces, self.findings = env, spaces, findings
         self._last: Any = None
+        self._mask: Any = None  # As the environment last gave it.
 
     def play(self, seed: int, action_seed: int) -> Iterator[_Step]:
         """The reset and each step of one episode after another."""
@@ -72,7 +74,24 @@ class _Player:
         while True:
             yield step
             count += 1
-            step = self._reset(None) if step.terminated or step.truncated else self._step(actions.sample(), count)
+            step = self._reset(None) if step.terminated or step.truncated else self._step(self._choose(actions), count)
+
+    def _choose(self, actions: gymnasium.Space) -> Any:
+        """A random action, among those that the mask allows."""
+        if self._mask is None:
+            return actions.sample()
+        layout, masks = self.spaces.actions, Masks(self.spaces.actions)
+        try:
+            if masks.unusable((mask := masks.pack(self._mask))[None])[0]:
+                raise MisfitError(masks.describe_unusable(mask))
+        except MisfitError as error:
+            raise PacelineError(f"The {error}. Give a 1 or 0 for each choice, and allow at least one.") from None
+        action, start = layout.stack([actions.sample()]), 0
+        for path, part in masks.parts.items():
+            for index, count in np.ndenumerate(part.counts):
+                allowed, start = np.flatnonzero(mask[start : start + count]), start + count
+                part_of(action, path)[(0, *index)] = part.start[index] + actions.np_random.choice(allowed)
+        return layout.unpack(action[0])
 
     def _reset(self, seed: int | None) -> _Step:
         result = self._call("reset", lambda: self.env.reset(seed=seed))
@@ -80,6 +99,7 @@ class _Player:
             raise PacelineError(
                 f"reset returned {result!r:.80}. It must return (observation, info), where info is a dict."
             )
+        self._mask = mask_in(*result)
         return _Step(self._observation(result[0], "reset"))
 
     def _step(self, action: Any, count: int) -> _Step:
@@ -94,6 +114,7 @@ class _Player:
             self.findings.errors.append(f"step's terminated and truncated are {kinds}. Return a bool for each.")
         if not isinstance(info, dict):
             self.findings.errors.append(f"step's info is a {type(info).__name__}. Return a dict, even an empty one.")
+        self._mask = mask_in(observation, info)
         try:
             reward = pack_reward(reward)
         except MisfitError as error:

@@ -1,153 +1,203 @@
-"""Copies of one environment, stepped in this process. All that they return is checked and copied."""
+"""Copies of one environment, wherever they run: their seeds, history and masks, and whom to blame for an error."""
 
 import copy
-import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-import gymnasium
 import numpy as np
 
-from paceline.data.layout import FLOAT32_MAX, MisfitError, pack_reward
-from paceline.data.spaces import Spaces
+from paceline.data.layout import MisfitError
+from paceline.data.masks import MASK, Masks
+from paceline.data.seeds import stream
+from paceline.envs.group import Begun, Group, Steps
 from paceline.envs.history import History, Start
+from paceline.envs.local import Local
 from paceline.envs.source import EnvSource
+from paceline.envs.vector import Vector
 from paceline.errors import PacelineError
+from paceline.settings import checked
 
-MOST_COPIES = 65_536
-
-Info = dict[str, Any]
+MOST_COPIES, MOST_WORKERS, WORKER_TIMEOUT = 65_536, 1_024, 300.0
 
 
-class Steps(NamedTuple):
-    """What one step gave, for each copy that took it."""
+@dataclass(frozen=True)
+class Placement:
+    """How many copies there are, and where they run."""
 
-    rewards: list[float]
-    observations: np.ndarray
-    terminated: list[bool]
-    truncated: list[bool]
-    infos: list[Info]
+    envs: int
+    workers: int = 0
+    wait_for: int | None = None
+    worker_timeout: float = WORKER_TIMEOUT
+
+    @classmethod
+    def of(cls, source: EnvSource, envs: Any, workers: Any, wait_for: Any, timeout: Any, *, usual: int) -> "Placement":
+        """A user's arguments, checked. With no `envs` there are `usual` copies, or enough for the workers."""
+        workers = checked("workers", workers, int, at_least=0, at_most=MOST_WORKERS)
+        envs = checked("envs", envs, int | None, at_least=1, at_most=MOST_COPIES)
+        if workers:
+            source.require_sendable()
+        elif source.kind == "vector":
+            if envs not in (None, size := source.example.num_envs):
+                raise PacelineError(f"envs is {envs}, but {source.name} has {size} copies. Leave envs out.")
+            envs = size
+        envs = envs or max(1 if source.ready_made and source.kind == "single" else usual, workers)
+        if workers > envs:
+            raise PacelineError(f"{workers} workers need at least as many copies, but envs is {envs}. Raise envs.")
+        wait_for = checked("wait_for", wait_for, int | None, at_least=1, at_most=envs)
+        if wait_for and not workers:
+            raise PacelineError("wait_for needs copies that step at the same time. Set workers too.")
+        return cls(envs, workers, wait_for, checked("worker_timeout", timeout, float, above=0))
 
 
 class Copies:
-    def __init__(self, source: EnvSource, count: int, *, keep_infos: bool) -> None:
-        self.source, self.count, self.keep_infos = source, count, keep_infos
-        self.envs = [source.make() for _ in range(count)]
-        if len({id(env.unwrapped) for env in self.envs}) < count:
-            raise PacelineError(
-                f"{count} copies of {source.name} are needed, but they would all be one object. "
-                "Pass its id, or a function that makes a new environment at each call."
-            )
-        self.spaces = Spaces(self.envs[0].observation_space, self.envs[0].action_space)
-        for index, env in enumerate(self.envs[1:], 1):
-            if (env.observation_space, env.action_space) != (self.spaces.observation, self.spaces.action):
-                self.spaces.require_match(Spaces(env.observation_space, env.action_space), "Copy 0", f"copy {index}")
-        self.has_time_limit = _has_time_limit(self.envs[0])
-        self._observations = self.spaces.observations.zeros(count)
-        self._plain_dtype = self._observations.dtype if self._observations.dtype in (np.float32, np.float64) else None
-        self.seed(range(count))
+    """It has a `Group`'s methods. Copies in `lost` must be reset, and the caller takes them out of it."""
 
-    def seed(self, seeds: Sequence[int]) -> None:
+    def __init__(self, source: EnvSource, placement: Placement, *, keep_infos: bool) -> None:
+        self.source, self.count, self.keep_infos = source, placement.envs, keep_infos
+        self.group: Group
+        if placement.workers:
+            from paceline.envs.workers import Workers  # Most runs need none of what it imports.
+
+            self.group = Workers(source, self.count, placement.workers, placement.worker_timeout, keep_infos=keep_infos)
+        elif source.kind == "vector":
+            self.group = Vector(source, keep_infos=keep_infos)
+        else:
+            self.group = Local(source, range(self.count), keep_infos=keep_infos)
+        self.lost, self._used = set[int](), True
+        self.masks: Masks | None = None  # Set to read them from `info`.
+        self._expects_no_mask = False
+        try:
+            self.remake()
+        except BaseException:
+            self.close()
+            raise
+        self.spaces, self.has_time_limit, self.lockstep = (
+            self.group.spaces,
+            self.group.has_time_limit,
+            self.group.lockstep,
+        )
+        self.seed(range(self.count))
+
+    @property
+    def first(self) -> Any:
+        """The first environment itself, if it is in this process."""
+        if isinstance(self.group, Local):
+            return self.group.envs[0].unwrapped
+        return self.group.env.unwrapped if isinstance(self.group, Vector) else None
+
+    def seed(self, seeds: Iterable[int]) -> None:
         """Starts over: each copy's next reset gets its seed."""
         self.seeds = [seed % 2**31 for seed in seeds]  # Many simulators take no more than a C int.
-        self.history = History(self.count)
+        self.history, self.unseeded = History(self.count), set(range(self.count))
+        self._early: dict[int, Begun] = {}
 
-    def reset(self, index: int) -> tuple[Any, Info]:
-        env, taken = self.envs[index], self.history.taken[index]
-        self.history.starts[index] = Start(getattr(generator_of(env), "state", None) if taken else None, taken)
-        try:
-            result = env.reset(seed=None if taken else self.seeds[index])
-            if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-                raise MisfitError(f"reset must return (observation, info), but returned {result!r:.80}")
-            return self.spaces.observations.pack(result[0]), _snapshot(result[1]) if self.keep_infos else {}
-        except Exception as error:
-            self._locate(error, index, f"at the reset after step {taken}")
-            raise
+    def offers_masks(self) -> bool:
+        """Whether `info` has a mask. That takes the first resets, whose results are kept for `reset`."""
+        while not self._early:
+            self._early = {each.lane: each for each in self._reset(range(self.count), None)}
+        self._expects_no_mask = all(each.mask is None for each in self._early.values())
+        return not self._expects_no_mask
 
-    def step(self, indices: Sequence[int], actions: np.ndarray) -> Steps:
-        """Steps the given copies. The observations returned are overwritten by the next call."""
-        self.history.stepping(indices, actions)
-        layout, envs, taken = self.spaces.observations, self.envs, self.history.taken
-        rewards, terminated, truncated, infos = [], [], [], []
-        observations = self._observations[: len(indices)]
-        # This loop is the hottest in the library. Plain float arrays are checked for NaN all at once, after it.
-        shape, dtype = observations.shape[1:], self._plain_dtype
-        # An environment may write into the action that it is given.
-        given = (
-            actions.copy() if self.spaces.actions.rows_are_values else list(map(self.spaces.actions.unpack, actions))
-        )
-        try:
-            for row, index in enumerate(indices):
-                taken[index] += 1
-                result = envs[index].step(given[row])
-                try:
-                    observation, reward, ended, cut, info = result
-                    terminated.append(bool(ended))
-                    truncated.append(bool(cut))
-                except (TypeError, ValueError):
-                    raise MisfitError(
-                        "step must return (observation, reward, terminated, truncated, info), "
-                        f"with one truth value for each flag, but returned {result!r:.200}"
-                    ) from None
-                plain = type(observation) is np.ndarray and observation.dtype is dtype and observation.shape == shape
-                observations[row] = observation if plain else layout.pack(observation)
-                rewards.append(reward if isinstance(reward, float) else pack_reward(reward))
-                if self.keep_infos:
-                    infos.append(_snapshot(info))
-            size = math.hypot(*rewards) + (0 if dtype is None else float(np.vdot(observations, observations)))
-            if not size < FLOAT32_MAX:
-                for row, index in enumerate(indices):  # noqa: B007 - `index` names the copy in the error.
-                    layout.pack(observations[row])
-                    pack_reward(rewards[row])
-        except Exception as error:
-            self._locate(error, index, f"at step {taken[index]}")
-            raise
-        return Steps(rewards, observations, terminated, truncated, infos)
+    def reset(self, lanes: Sequence[int], wait_for: int | None = None) -> list[Begun]:
+        others = [lane for lane in lanes if lane not in self._early] if self._early else lanes
+        begun = self._reset(others, wait_for) if others else []
+        if self._early:
+            begun = [self._early.pop(lane) for lane in lanes if lane in self._early] + begun
+        for index, each in enumerate(begun):
+            self.history.starts[each.lane] = Start(each.generator, self.history.taken[each.lane])
+            self.unseeded.discard(each.lane)
+            self.lost.discard(each.lane)
+            if self.masks or each.mask is not None:
+                begun[index] = each._replace(mask=self._packed(each.lane, each.mask, "at the reset after step {}"))
+        return begun
+
+    def step(self, lanes: Sequence[int], actions: np.ndarray, wait_for: int | None = None) -> Steps:
+        self.history.stepping(lanes, actions)
+        steps = self._blaming("at step {}", self.group.step, lanes, actions, wait_for)
+        if self.group.lost:
+            self._recover()
+        if not (self.masks or steps.masks):
+            return steps
+        # No action is due at an episode's end, so there a missing mask allows all.
+        final = np.ones(self.masks.size) if self.masks else None
+        flags = zip(steps.lanes, steps.terminated, steps.truncated, strict=True)
+        masks = [(lane, steps.masks.get(lane, final if ended or cut else None)) for lane, ended, cut in flags]
+        return steps._replace(masks=np.array([self._packed(lane, mask, "at step {}") for lane, mask in masks]))
 
     def call(self, method: str, args: tuple) -> list[Any]:
-        """Calls a method of every copy, or of one of its wrappers."""
-        if not self.envs[0].has_wrapper_attr(method):
-            raise PacelineError(f"{self.source.name} has no method {method!r}. Check the spelling.")
-        results = [self.call_one(index, method, args) for index in range(self.count)]
+        """Calls a method of every copy, now and whenever one is made again."""
+        self._recover()
+        results = self.call_some(range(self.count), method, args)
+        while lost := sorted(self.group.lost):
+            self._recover()
+            for lane, result in zip(lost, self.call_some(lost, method, args), strict=True):
+                results[lane] = result
         self.history.called(method, copy.deepcopy(args))
+        self._early = {}  # The first episodes must start after the call.
         return results
 
-    def call_one(self, index: int, method: str, args: tuple) -> Any:
-        return self.envs[index].get_wrapper_attr(method)(*copy.deepcopy(args))
+    def call_some(self, lanes: Sequence[int], method: str, args: tuple) -> list[Any]:
+        self._used = True
+        return self._blaming(f"in {method} after step {{}}", self.group.call, lanes, method, args)
 
     def remake(self) -> None:
         """New environments, since a seed alone does not undo all that an environment may remember."""
-        self.close()
-        self.envs = [self.source.make() for _ in self.envs]
+        if self._used:
+            self._blaming("", self.group.remake)
+        self._used, self._early = False, {}
+        self.lost.clear()
 
     def close(self) -> None:
-        if not self.source.ready_made:
-            for env in self.envs:
-                env.close()
+        self.group.close()
 
-    def _locate(self, error: Exception, index: int, when: str) -> None:
-        where = f"{self.source.name}, copy {index}, {when}"
+    def locate(self, error: Exception, lane: int | None, when: str) -> Exception:
+        """`error`, saying where it arose. `when` has a place for the copy's count of steps."""
+        where = self.source.name
+        if lane is not None:
+            where += f", copy {lane}, {when.format(self.history.taken[lane]) if when else 'as it was made'}"
         if isinstance(error, MisfitError):
             error.args = (f"{where}: {error}. Fix the environment; `paceline check` finds such mistakes.",)
-        else:
+        elif not isinstance(error, PacelineError):
             error.add_note(f"Raised by {where}.")
+        return error
 
+    def _reset(self, lanes: Sequence[int], wait_for: int | None) -> list[Begun]:
+        self._recover()
+        self._used = True
+        seeds = {lane: self._seed_of(lane) if lane in self.unseeded else None for lane in lanes}
+        begun = self._blaming("at the reset after step {}", self.group.reset, seeds, wait_for)
+        self._recover()
+        return begun
 
-def generator_of(env: gymnasium.Env) -> Any:
-    """The source of `np_random`'s bits, whether that is a Generator or the older RandomState."""
-    return getattr(env.unwrapped.np_random, "_bit_generator", None)
+    def _seed_of(self, lane: int) -> int:
+        """A copy that is made again must not repeat its first episodes."""
+        taken = self.history.taken[lane]
+        return stream(self.seeds[lane], "again", taken) % 2**31 if taken else self.seeds[lane]
 
+    def _recover(self) -> None:
+        while self.group.lost:
+            lanes = sorted(self.group.lost)
+            self.group.lost.clear()
+            self.lost.update(lanes)
+            if self.lockstep:  # Those were only reset.
+                return
+            self.unseeded.update(lanes)
+            self._early = {lane: each for lane, each in self._early.items() if lane not in lanes}
+            for call in self.history.calls:
+                self.call_some([lane for lane in lanes if lane not in self.group.lost], *call)
 
-def _has_time_limit(env: Any) -> bool:
-    return isinstance(env, gymnasium.wrappers.TimeLimit) or (
-        isinstance(env, gymnasium.Wrapper) and _has_time_limit(env.env)
-    )
+    def _packed(self, lane: int, mask: Any, when: str) -> Any:
+        try:
+            if mask is not None and self._expects_no_mask:
+                raise MisfitError(f"info has an {MASK}, but had none at the first reset, so it would not be obeyed")
+            return self.masks.pack(mask) if self.masks else None
+        except MisfitError as error:
+            raise self.locate(error, lane, when) from None
 
-
-def _snapshot(value: Any) -> Any:
-    """A copy that an environment cannot change by writing into its own dicts, lists and arrays."""
-    if isinstance(value, dict):
-        return {key: _snapshot(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(_snapshot, value))
-    return value.copy() if isinstance(value, np.ndarray | set) else value
+    def _blaming(self, when: str, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        try:
+            return method(*arguments, **options)
+        except Exception as error:
+            self.locate(error, self.group.culprit, when)
+            raise

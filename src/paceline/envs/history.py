@@ -13,7 +13,7 @@ MOST_STEPS, MOST_STEPS_IN_ALL = 30_000, 2_000_000
 class Start(NamedTuple):
     """Where a copy's latest episode began."""
 
-    generator: dict[str, Any] | None  # As it was before the reset; None in the first episode, which is seeded.
+    generator: dict[str, Any] | None  # As it was before the reset; None if that was seeded.
     taken: int  # The copy's steps before it.
     calls: tuple[int, ...] = ()  # For each call during the episode, how many of its steps came first.
 
@@ -28,6 +28,9 @@ class History:
         self._clock = 0
 
     def stepping(self, indices: Sequence[int], actions: np.ndarray) -> None:
+        taken = self.taken
+        for index in indices:
+            taken[index] += 1
         self._steps.append((indices, actions))
         self._clock += 1
 

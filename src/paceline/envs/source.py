@@ -1,20 +1,31 @@
 """Where a run's environments come from: an id, a function or one ready-made environment."""
 
+import copy
 import importlib
 import inspect
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, Literal
 
 import gymnasium
+from gymnasium.vector import VectorEnv
 
-from paceline.errors import PacelineError
+from paceline.data.preprocess import AtariFrames
+from paceline.data.view import Senses
+from paceline.envs.compiled import GYMNAX, CompiledEnv, Gymnax, is_gymnax
+from paceline.envs.wrappers import wrap
+from paceline.errors import PacelineError, how_to_install, name_of
 from paceline.files.plain import NotPlainError, decode, encode
 from paceline.settings import checked
 
-EnvLike = str | Callable[..., gymnasium.Env] | gymnasium.Env
+Made = gymnasium.Env | VectorEnv | CompiledEnv
+EnvLike = str | Callable[..., Any] | Made
 
 _EXTRAS = {"box2d": "box2d", "mujoco": "mujoco"}
+# Ids that exist only once a package is imported, with the package and its extra.
+_REGISTRARS = {r"ALE/|\w+NoFrameskip-v": ("ale_py", "atari"), "dm_control/": ("shimmy", "dm-control")}
 
 
 def import_name(reference: str) -> Any:
@@ -25,35 +36,80 @@ def import_name(reference: str) -> Any:
     return getattr(module, name)
 
 
-def name_of(thing: Any) -> str:
-    """What a stored run calls a user's function, class or object. It is shown and compared, never imported."""
-    return getattr(thing, "__name__", type(thing).__name__)
-
-
 class EnvSource:
-    def __init__(self, env: EnvLike, kwargs: Mapping[str, Any] | None = None) -> None:
-        if not isinstance(env, str | gymnasium.Env) and not callable(env):
+    """Its environments have the wrapper that `senses` names, if any."""
+
+    def __init__(self, env: EnvLike, kwargs: Mapping[str, Any] | None = None, senses: Senses | None = None) -> None:
+        self.ready_made = isinstance(env, Made) or is_gymnax(env)
+        if not (self.ready_made or isinstance(env, str) or callable(env)):
             raise PacelineError(
                 f"An environment must be a Gymnasium id or a function that makes a gymnasium.Env, got {env!r:.80}."
             )
         if not isinstance(kwargs, Mapping | None):
             raise PacelineError(f"env_kwargs must map names to values, got {kwargs!r:.80}.")
-        self.env, self.kwargs = env, dict(kwargs or {})
-        self.ready_made = isinstance(env, gymnasium.Env)
-        self.name = env if isinstance(env, str) else name_of(getattr(env, "unwrapped", env) if self.ready_made else env)
+        self.env: Any = env
+        self.kwargs, self.senses = dict(kwargs or {}), senses or Senses()
+        made = env[0] if isinstance(env, tuple) else getattr(env, "unwrapped", env) if self.ready_made else env
+        self.name = env if isinstance(env, str) else name_of(made)
         if self.ready_made and self.kwargs:
             raise PacelineError("env_kwargs cannot change an environment that is already made. Pass its id or class.")
 
-    def make(self) -> gymnasium.Env:
-        if isinstance(self.env, gymnasium.Env):
-            return self.env
-        env = self._make_by_name(self.env) if isinstance(self.env, str) else self._call(self.env)
-        if not isinstance(env, gymnasium.Env):
+    @cached_property
+    def example(self) -> Any:
+        """The environment that `make` will give next."""
+        return self.make()
+
+    @cached_property
+    def kind(self) -> Literal["single", "vector", "compiled"]:
+        """Only making an environment tells what a function gives."""
+        if _plain_id(self.env):
+            return "compiled" if self.env.startswith(GYMNAX) else "single"
+        return _kind_of(self.example)
+
+    def make(self) -> Any:
+        if (env := vars(self).pop("example", None)) is not None:
+            return env
+        if self.ready_made:
+            env = self.env
+        else:
+            env = self._make_by_name(self.env) if isinstance(self.env, str) else self._call(self.env)
+        if is_gymnax(env):
+            env = Gymnax(*env) if isinstance(env, tuple) else Gymnax(env)
+        if not isinstance(env, Made):
             raise PacelineError(f"{self.name} gave {env!r:.80}. It must return one gymnasium.Env.")
+        kind, wrapper = _kind_of(env), self.senses.preprocess.wrapper
         for space in ("observation_space", "action_space"):
-            if getattr(env, space, None) is None:
-                raise PacelineError(f"{self.name} has no {space}. Set it in the environment's __init__.")
+            if getattr(env, name := f"single_{space}" if kind == "vector" else space, None) is None:
+                raise PacelineError(f"{self.name} has no {name}. Set it in the environment's __init__.")
+        if kind != "single" and wrapper and (kind == "vector" or isinstance(wrapper, AtariFrames)):
+            raise PacelineError(f"{wrapper} cannot wrap the {kind} environment {self.name}. Pass single environments.")
+        if kind == "compiled":
+            return copy.deepcopy(env) if self.ready_made else env  # `call_envs` must change only the run's own.
+        return env if kind == "vector" else wrap(env, self.senses)  # type: ignore[arg-type]
+
+    def make_single(self) -> gymnasium.Env:
+        if (kind := _kind_of(env := self.make())) != "single":
+            raise self._not_single(kind)
         return env
+
+    @property
+    def sendable(self) -> bool:
+        """Whether workers may be able to make it, as far as can be told without making one here."""
+        return not self.ready_made and not (_plain_id(self.env) and self.kind != "single")
+
+    def require_sendable(self) -> None:
+        if not self.sendable and self.kind != "single":
+            raise self._not_single(self.kind)
+        if self.ready_made:
+            raise PacelineError(f"Workers make their own copies of {self.name}. Pass its id, class or function.")
+
+    def without_main(self) -> "EnvSource":
+        """One that another process can use, which does not have the script that this one runs."""
+        in_script = isinstance(self.env, str) and self.env.startswith("__main__:")
+        return EnvSource(import_name(self.env) if in_script else self.env, self.kwargs, self.senses)
+
+    def lacks(self, method: str) -> PacelineError:
+        return PacelineError(f"{self.name} has no method {method!r}. Check the spelling.")
 
     def is_named(self, name: str) -> bool:
         """Whether a stored name means this environment, given as `module:name` or as the thing itself."""
@@ -79,11 +135,17 @@ class EnvSource:
                 f"{owner} used your own environment, {stored['name']}, and files never import code. "
                 "Pass it again: as env= in Python, or as the ENV argument of the command."
             )
-        if isinstance(env, gymnasium.Env):
+        if cls(env).ready_made:
             return cls(env, kwargs)
         if missing := [key for key in stored["object_kwargs"] if key not in (kwargs or {})]:
             raise PacelineError(f"{owner} had the env_kwargs {missing}, which a file cannot hold. Pass them again.")
         return cls(env, {key: decode(value) for key, value in stored["kwargs"].items()} | dict(kwargs or {}))
+
+    def _not_single(self, kind: str) -> PacelineError:
+        return PacelineError(
+            f"{self.name} is a {kind} environment, which steps all of its copies at once. "
+            "Workers and `check` need a single gymnasium.Env."
+        )
 
     def _call(self, function: Callable[..., Any]) -> Any:
         try:
@@ -93,19 +155,31 @@ class EnvSource:
         return function(**self.kwargs)
 
     def _make_by_name(self, name: str) -> Any:
+        if name.startswith(GYMNAX):
+            return Gymnax.named(name, self.kwargs)
+        for pattern, (package, needed) in _REGISTRARS.items():
+            if re.match(pattern, name):
+                with suppress(ImportError):
+                    importlib.import_module(package)
+                if not any(re.match(pattern, each) for each in gymnasium.registry):
+                    raise PacelineError(f"{name} needs a package that is not installed. {how_to_install(needed)}")
         if ":" in name:
             module, attribute = _import_module(name), name.partition(":")[2]
             # Gymnasium also reads module:id, for a module that registers the id when imported.
             if attribute not in gymnasium.registry and not re.search(r"-v\d+$", attribute):
                 return self._call(import_name(f"{module.__name__}:{attribute}"))
         kwargs = {"disable_env_checker": True, **self.kwargs}  # We check every step.
+        if self.senses.preprocess.find(AtariFrames) and "frameskip" in getattr(
+            gymnasium.registry.get(name), "kwargs", ()
+        ):
+            kwargs.setdefault("frameskip", 1)
         if (limit := kwargs.get("max_episode_steps")) not in (None, -1):  # To Gymnasium, -1 is no limit.
             kwargs["max_episode_steps"] = checked("max_episode_steps", limit, int, at_least=1)
         try:
             return gymnasium.make(name, **kwargs)
         except gymnasium.error.DependencyNotInstalled as error:
             extra = next((extra for word, extra in _EXTRAS.items() if word in str(error).lower()), None)
-            fix = f'Run pip install ".[{extra}]" in the paceline folder.' if extra else str(error)
+            fix = how_to_install(extra) if extra else str(error)
             raise PacelineError(f"{name} needs a package that is not installed. {fix}") from error
         except ImportError as error:
             raise PacelineError(f"Cannot make the environment {name!r}: {error}") from error
@@ -118,6 +192,10 @@ class EnvSource:
                 raise
             cause = str(error).partition(" was raised from")[0]
             raise PacelineError(f"{name} cannot be made with the env_kwargs {self.kwargs}: {cause}.") from error
+
+
+def _kind_of(env: Made) -> Any:
+    return "vector" if isinstance(env, VectorEnv) else "compiled" if isinstance(env, CompiledEnv) else "single"
 
 
 def _plain_id(env: Any) -> str | None:

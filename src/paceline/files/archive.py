@@ -16,7 +16,7 @@ from safetensors.numpy import save_file
 from paceline.errors import PacelineError
 from paceline.files.plain import Arrays
 
-FORMAT_VERSIONS = {"policy": 1, "checkpoint": 1, "run": 1}
+FORMAT_VERSIONS = {"policy": 2, "checkpoint": 2, "run": 2}
 PARTIAL = ".partial"
 
 

@@ -4,16 +4,8 @@ import os
 
 import jax
 
-from paceline.maths.distributions import (
-    Categorical,
-    Distribution,
-    Gaussian,
-    Greedy,
-    Joint,
-    Mixture,
-    SquashedGaussian,
-    Uniform,
-)
+from paceline.maths.continuous import Beta, Gaussian, SquashedGaussian, Uniform
+from paceline.maths.distributions import Categorical, Distribution, Greedy, Joint, Mixture
 from paceline.maths.masks import masked_mean, standardize
 from paceline.maths.moments import Moments
 from paceline.maths.random import noise
@@ -21,6 +13,7 @@ from paceline.maths.returns import gae, n_step_return
 from paceline.maths.schedules import Exponential, Linear, Piecewise, Schedule, value_at
 
 __all__ = [
+    "Beta",
     "Categorical",
     "Distribution",
     "Exponential",

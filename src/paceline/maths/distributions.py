@@ -10,17 +10,17 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import erfc, erfinv
 from jaxtyping import Array, Float
 
 from paceline.data.layout import Tree
+from paceline.errors import PacelineError, name_of
 
 PerRow = Float[Array, " batch"]
 Noise = Float[Array, "batch noise"]
 
 
 class Distribution(Protocol):
-    """What acting needs. Policy gradients also use `log_prob` and `entropy`."""
+    """What acting needs. Policy gradients also use `log_prob` and `entropy`, and masks `masked(allowed)`."""
 
     @property
     def noise_size(self) -> int: ...
@@ -41,7 +41,7 @@ class Categorical(NamedTuple):
 
     @property
     def noise_size(self) -> int:
-        return _row_size(self.logits)
+        return row_size(self.logits)
 
     def sample(self, noise: Noise) -> Array:
         return _argmax(self.logits - jnp.log(-jnp.log(noise.reshape(self.logits.shape))))  # The Gumbel-max trick.
@@ -50,14 +50,17 @@ class Categorical(NamedTuple):
         return _argmax(self.logits)
 
     def log_prob(self, action: Array) -> PerRow:
-        return _row_sum(pick(self._log_probs(), action))
+        return row_sum(pick(self._log_probs(), action))
 
     def log_prob_taken(self, action: Array) -> PerRow:
         return self.log_prob(action)
 
     def entropy(self) -> PerRow:
         log_probs = self._log_probs()
-        return -_row_sum(jnp.exp(log_probs) * jnp.where(jnp.isneginf(self.logits), 0, log_probs))
+        return -row_sum(jnp.exp(log_probs) * jnp.where(jnp.isneginf(self.logits), 0, log_probs))
+
+    def masked(self, allowed: Array) -> "Categorical":
+        return Categorical(jnp.where(allowed, self.logits, -jnp.inf))
 
     def _log_probs(self) -> Array:
         shifted = self.logits - jax.lax.stop_gradient(_fold(jnp.maximum, self.logits))[..., None]
@@ -82,94 +85,11 @@ class Greedy(NamedTuple):
     def log_prob_taken(self, action: Array) -> PerRow:
         return jnp.where(action == self.mode(), np.float32(0), -np.inf)
 
+    def masked(self, allowed: Array) -> "Greedy":
+        return Greedy(jnp.where(allowed, self.values, -jnp.inf))
 
-class Gaussian(NamedTuple):
-    """Independent normals. Samples may pass `low` and `high`, to which the environment's actions are clipped."""
-
-    mean: Float[Array, "batch ..."]
-    log_std: Any
-    low: Any = -np.inf
-    high: Any = np.inf
-
-    @property
-    def noise_size(self) -> int:
-        return _row_size(self.mean)
-
-    def sample(self, noise: Noise) -> Array:
-        return self.mean + jnp.exp(self.log_std) * _normal(noise, self.mean)
-
-    def mode(self) -> Array:
-        return self.mean
-
-    def log_prob(self, action: Array) -> PerRow:
-        return _row_sum(_normal_log_density(self._standard(action), self.log_std))
-
-    def log_prob_taken(self, action: Array) -> PerRow:
-        # Clipping puts a whole tail's mass on each bound.
-        below, above = action <= self.low, action >= self.high
-        z = self._standard(jnp.clip(action, self.low, self.high))
-        tail = jnp.where(self.low == self.high, 0, _log_tail(jnp.where(below, -z, z)))
-        return _row_sum(jnp.where(below | above, tail, _normal_log_density(z, self.log_std)))
-
-    def entropy(self) -> PerRow:
-        return _row_sum(jnp.broadcast_to(self.log_std + 0.5 * math.log(2 * math.pi * math.e), self.mean.shape))
-
-    def _standard(self, action: Array) -> Array:
-        return (action - self.mean) * jnp.exp(-self.log_std)
-
-
-class SquashedGaussian(NamedTuple):
-    """The tanh of independent normals (Haarnoja et al., 2018, appendix C)."""
-
-    mean: Float[Array, "batch ..."]
-    log_std: Float[Array, "batch ..."]
-
-    @property
-    def noise_size(self) -> int:
-        return _row_size(self.mean)
-
-    def sample(self, noise: Noise) -> Array:
-        return self.sample_with_log_prob(noise)[0]
-
-    def sample_with_log_prob(self, noise: Noise) -> tuple[Array, PerRow]:
-        z = _normal(noise, self.mean)
-        unsquashed = self.mean + jnp.exp(self.log_std) * z
-        return jnp.tanh(unsquashed), self._log_density(z, unsquashed)
-
-    def mode(self) -> Array:
-        return jnp.tanh(self.mean)
-
-    def log_prob(self, action: Array) -> PerRow:
-        unsquashed = jnp.arctanh(jnp.clip(action, -1 + 1e-6, 1 - 1e-6))  # Finite for an action on a bound.
-        return self._log_density((unsquashed - self.mean) * jnp.exp(-self.log_std), unsquashed)
-
-    def log_prob_taken(self, action: Array) -> PerRow:
-        return self.log_prob(action)
-
-    def _log_density(self, z: Array, unsquashed: Array) -> PerRow:
-        # log(1 - tanh(u)²), in a form that does not round to log(0) for large u.
-        size = jnp.abs(unsquashed)
-        log_slope = 2 * (math.log(2) - size - jnp.log(1 + jnp.exp(-2 * size)))
-        return _row_sum(_normal_log_density(z, self.log_std) - log_slope)
-
-
-class Uniform(NamedTuple):
-    """Even over [-1, 1] in each dimension."""
-
-    centre: Float[Array, "batch ..."]
-
-    @property
-    def noise_size(self) -> int:
-        return _row_size(self.centre)
-
-    def sample(self, noise: Noise) -> Array:
-        return 2 * noise.reshape(self.centre.shape) - 1
-
-    def mode(self) -> Array:
-        return self.centre
-
-    def log_prob_taken(self, action: Array) -> PerRow:
-        return jnp.full(len(action), -self.noise_size * math.log(2), jnp.float32)
+    def value_of(self, action: Array) -> PerRow:
+        return pick(self.values, action)
 
 
 class Joint(NamedTuple):
@@ -182,12 +102,22 @@ class Joint(NamedTuple):
         return sum(jax.tree.leaves(self._each(lambda part: part.noise_size)))
 
     def sample(self, noise: Noise) -> Tree:
-        sizes = jax.tree.leaves(self._each(lambda part: part.noise_size))
-        pieces = iter(jnp.split(noise, np.cumsum(sizes)[:-1], axis=1))
+        pieces = iter(self._split(noise))
         return self._each(lambda part: part.sample(next(pieces)))
+
+    def sample_with_log_prob(self, noise: Noise) -> tuple[Tree, PerRow]:
+        parts, structure = jax.tree.flatten(self.parts, is_leaf=_is_distribution)
+        actions, log_probs = zip(
+            *(part.sample_with_log_prob(piece) for part, piece in zip(parts, self._split(noise), strict=True)),
+            strict=True,
+        )
+        return jax.tree.unflatten(structure, actions), functools.reduce(jnp.add, log_probs)
 
     def mode(self) -> Tree:
         return self._each(lambda part: part.mode())
+
+    def masked(self, allowed: Tree) -> "Joint":
+        return Joint(self._each(restrict, allowed))
 
     def log_prob(self, action: Tree) -> PerRow:
         return self._sum(lambda part, value: part.log_prob(value), action)
@@ -198,8 +128,12 @@ class Joint(NamedTuple):
     def entropy(self) -> PerRow:
         return self._sum(lambda part: part.entropy())
 
+    def _split(self, noise: Noise) -> list[Noise]:
+        sizes = jax.tree.leaves(self._each(lambda part: part.noise_size))
+        return jnp.split(noise, np.cumsum(sizes)[:-1], axis=1)
+
     def _each(self, function: Any, *trees: Tree) -> Tree:
-        return jax.tree.map(function, self.parts, *trees, is_leaf=lambda node: hasattr(node, "sample"))
+        return jax.tree.map(function, self.parts, *trees, is_leaf=_is_distribution)
 
     def _sum(self, function: Any, *trees: Tree) -> PerRow:
         return jax.tree.reduce(jnp.add, self._each(function, *trees))
@@ -231,20 +165,36 @@ class Mixture(NamedTuple):
         )
 
 
+def restrict(distribution: Any, allowed: Tree) -> Any:
+    """With only the `allowed` choices left."""
+    if allowed is None:
+        return distribution
+    if not hasattr(distribution, "masked"):
+        raise PacelineError(
+            f"The environment gives action masks, so {name_of(distribution)} needs a method masked(allowed). "
+            "Add it, or set masks=False."
+        )
+    return distribution.masked(allowed)
+
+
 def pick(values: Array, index: Array) -> Array:
     """`values[..., index]` for each row. Unlike a gather, its gradient needs no scatter, which is slow on CPU."""
     return _fold(jnp.add, jnp.where(index[..., None] == jnp.arange(values.shape[-1]), values, 0))
+
+
+def _is_distribution(node: Any) -> bool:
+    return hasattr(node, "sample")
 
 
 def _argmax(values: Array) -> Array:
     return jax.lax.argmax(values, values.ndim - 1, jnp.int32)
 
 
-def _row_size(values: Array) -> int:
+def row_size(values: Array) -> int:
     return math.prod(values.shape[1:])
 
 
-def _row_sum(values: Array) -> PerRow:
+def row_sum(values: Array) -> PerRow:
     return _fold(jnp.add, values.reshape(len(values), -1))
 
 
@@ -253,17 +203,3 @@ def _fold(combine: Any, values: Array) -> Array:
     if values.shape[-1] > 8:
         return values.sum(-1) if combine is jnp.add else values.max(-1)
     return functools.reduce(combine, jnp.unstack(values, axis=-1))
-
-
-def _normal(noise: Noise, like: Array) -> Array:
-    return math.sqrt(2) * erfinv(2 * noise.reshape(like.shape) - 1)
-
-
-def _normal_log_density(z: Array, log_std: Array) -> Array:
-    return -0.5 * z**2 - log_std - 0.5 * math.log(2 * math.pi)
-
-
-def _log_tail(z: Array) -> Array:
-    """log P(Z > z). Far out, where erfc underflows, the leading terms of its series take over."""
-    far = _normal_log_density(z, jnp.log(z)) - 1 / z**2
-    return jnp.where(z > 12, far, jnp.log(0.5 * erfc(z / math.sqrt(2))))

@@ -1,5 +1,7 @@
 """Random keys and noise. Philox counts its way through a stream, and compiles several times faster than Threefry."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +15,10 @@ def key_bits(streams: list[int]) -> np.ndarray:
 
 def as_key(bits: Array | np.ndarray) -> PRNGKeyArray:
     return jax.random.wrap_key_data(bits, impl="philox4x32")  # type: ignore[arg-type]
+
+
+def is_key(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
 def noise(key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:

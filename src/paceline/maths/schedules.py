@@ -1,7 +1,5 @@
 """Settings that change with the run's environment steps. Each carries its own length, and then holds its last value."""
 
-import ast
-import re
 from abc import ABC, abstractmethod
 from dataclasses import astuple, dataclass
 from itertools import pairwise
@@ -12,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from paceline.errors import PacelineError
-from paceline.settings import Settings, checked, setting
+from paceline.settings import Settings, checked, parse_call, setting
 
 
 class Schedule(ABC):
@@ -32,15 +30,7 @@ class Schedule(ABC):
     @staticmethod
     def parse(text: str) -> "Schedule":
         """Reads a schedule written as it is in Python."""
-        kinds: dict[str, Any] = {"linear": Linear, "exponential": Exponential, "piecewise": Piecewise}
-        if not (match := re.fullmatch(r"\s*([A-Za-z]+)\s*(\(.*\))\s*", text, re.DOTALL)):
-            raise ValueError(text)
-        try:
-            call: Any = ast.parse("schedule" + match[2], mode="eval").body
-            named = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
-            return kinds[match[1].lower()](*map(ast.literal_eval, call.args), **named)
-        except (SyntaxError, AttributeError) as error:
-            raise ValueError(text) from error
+        return parse_call(text, {"linear": Linear, "exponential": Exponential, "piecewise": Piecewise})
 
 
 @dataclass(frozen=True)

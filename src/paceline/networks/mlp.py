@@ -1,4 +1,4 @@
-"""The fully connected network."""
+"""Fully connected layers."""
 
 import math
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from paceline.errors import PacelineError
 Activation = Literal["tanh", "relu", "elu", "gelu", "silu"]
 
 MOST_WEIGHTS = 500_000_000
-_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "tanh": jnp.tanh,
     "relu": jax.nn.relu,
     "elu": jax.nn.elu,
@@ -39,11 +39,8 @@ class MLP(eqx.Module):
     def __init__(
         self, sizes: tuple[int, ...], activation: Activation, rng: np.random.Generator, output_gain: float | None = None
     ) -> None:
+        _require_size(sizes)
         shapes = list(pairwise(sizes))
-        if (count := sum(map(math.prod, shapes))) > MOST_WEIGHTS:
-            raise PacelineError(
-                f"Layers of {sizes} have {count:,} weights; the limit is {MOST_WEIGHTS:,}. Lower hidden."
-            )
         if output_gain is None:
             self.weights = [_uniform(rng, shape, shape[0]) for shape in shapes]
             self.biases = [_uniform(rng, shape[1:], shape[0]) for shape in shapes]
@@ -55,8 +52,36 @@ class MLP(eqx.Module):
 
     def __call__(self, x: Float[Array, "batch inputs"]) -> Float[Array, "batch outputs"]:
         for weight, bias in zip(self.weights[:-1], self.biases[:-1], strict=True):
-            x = _ACTIVATIONS[self.activation](x @ weight + bias)
+            x = ACTIVATIONS[self.activation](x @ weight + bias)
         return x @ self.weights[-1] + self.biases[-1]
+
+
+class Dense(eqx.Module):
+    weight: Any
+    bias: Any
+
+    def __init__(self, inputs: int, outputs: int, rng: np.random.Generator, gain: float | None) -> None:
+        self.weight, self.bias = initial_layer(rng, (inputs, outputs), gain)
+
+    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+        return x @ self.weight + self.bias
+
+
+def initial_layer(
+    rng: np.random.Generator, shape: tuple[int, int], gain: float | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """A weight and a bias. With a `gain` the weight is orthogonal, as in `MLP`."""
+    _require_size(shape)
+    if gain is None:
+        return _uniform(rng, shape, shape[0]), _uniform(rng, shape[1:], shape[0])
+    return gain * _orthogonal(rng, shape), np.zeros(shape[1], np.float32)
+
+
+def _require_size(sizes: tuple[int, ...]) -> None:
+    if (count := sum(map(math.prod, pairwise(sizes)))) > MOST_WEIGHTS:
+        raise PacelineError(
+            f"Layers of {sizes} have {count:,} weights; the limit is {MOST_WEIGHTS:,}. Lower hidden, or Resize images."
+        )
 
 
 def _uniform(rng: np.random.Generator, shape: tuple[int, ...], inputs: int) -> np.ndarray:

@@ -10,6 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from paceline.errors import PacelineError
+from paceline.maths.distributions import restrict
+from paceline.networks.features import Features
+from paceline.networks.torso import Layered
+
 # Copying an array this large out of the vector, and its gradient back in, costs more than a loop of its own.
 LARGE = 10_000
 
@@ -35,27 +40,36 @@ class Packed:
         placed, structure = jax.tree.flatten_with_path(weights)
         named = {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in placed}
         leaves, fixed_structure = jax.tree.flatten(fixed)
+        if any(map(eqx.is_array, leaves)):
+            raise PacelineError("A network's arrays must be floats, to be learned and saved. Hold others as tuples.")
         shapes = tuple((name, array.shape) for name, array in named.items())
         return cls.from_named(Packing(structure, shapes, (fixed_structure, tuple(leaves))), named)
 
     @classmethod
     def from_named(cls, packing: Packing, named: Mapping[str, Any]) -> Self:
-        arrays = {name: np.asarray(named[name], np.float32) for name, _ in packing.shapes}
+        xp: Any = jnp if any(isinstance(array, jax.core.Tracer) for array in named.values()) else np
+        arrays = {name: xp.asarray(named[name], np.float32) for name, _ in packing.shapes}
         small = [array.ravel() for array in arrays.values() if array.size < LARGE]
         large = {name: array for name, array in arrays.items() if array.size >= LARGE}
-        return cls(np.concatenate([np.zeros(0, np.float32), *small]), large, packing)
+        return cls(xp.concatenate([np.zeros(0, np.float32), *small]), large, packing)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Packed.of, (self.module,)  # A module can be copied, but its tree structure cannot.
 
     @property
-    def size(self) -> int:
-        return sum(math.prod(shape) for _, shape in self.packing.shapes)
+    def work(self) -> int:
+        """Roughly, the products for one row: a convolution's kernel is used at hundreds of places."""
+        return sum(math.prod(shape) * (100 if len(shape) == 4 else 1) for _, shape in self.packing.shapes)
 
     @property
     def module(self) -> Any:
         weights = jax.tree.unflatten(self.packing.structure, self.named().values())
-        return eqx.combine(weights, jax.tree.unflatten(*self.packing.fixed))
+        return eqx.combine(weights, self.outline)
+
+    @property
+    def outline(self) -> Any:
+        """The module with no weights, which costs nothing to get."""
+        return jax.tree.unflatten(*self.packing.fixed)
 
     def named(self) -> dict[str, Any]:
         """Each weight array by its place in the module."""
@@ -67,5 +81,32 @@ class Packed:
         shapes = self.packing.shapes
         return {name: self.large[name] if name in self.large else next(pieces).reshape(shape) for name, shape in shapes}
 
-    def __call__(self, *inputs: Any) -> Any:
-        return self.module(*inputs)
+    @property
+    def torso(self) -> Any:
+        return self.module.torso if isinstance(self.outline, Layered) else None
+
+    def embed(self, features: Any) -> Any:
+        """What the head reads, for a network with no memory."""
+        if (torso := self.torso) is None:
+            return features
+        return with_vector(features, torso.encode(Features.of(features)))
+
+    def head(self, latent: Any, *others: Any) -> Any:
+        """Every mask is applied here, so that acting, losses and targets all obey it."""
+        module, (vector, _, allowed) = self.module, Features.of(latent)
+        result = (module.head if isinstance(module, Layered) else module)(vector, *others)
+        if type(result) is tuple and hasattr(result[0], "sample"):  # With a carry.
+            return restrict(result[0], allowed), *result[1:]
+        return restrict(result, allowed) if hasattr(result, "sample") else result
+
+    def __call__(self, features: Any, *others: Any) -> Any:
+        """`others` is the carry of a network with memory, which then gives its next carry too."""
+        if (torso := self.torso) is None or torso.core is None:
+            return self.head(self.embed(features), *others)
+        vector, carry = torso.remember(torso.encode(Features.of(features)), *others)
+        return self.head(with_vector(features, vector)), carry
+
+
+def with_vector(features: Any, vector: Any) -> Any:
+    """`vector`, under the same mask as `features`."""
+    return Features(vector, (), Features.of(features).allowed).plainest()

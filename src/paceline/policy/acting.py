@@ -1,6 +1,6 @@
 """Runs a policy for many lanes, one compiled call a step. It holds each lane's carry and random stream."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -12,26 +12,27 @@ from paceline.data.layout import Tree
 from paceline.data.recorder import Lanes
 from paceline.maths.compiling import Size, jit, size_of
 from paceline.maths.random import as_key, key_bits, noise
-from paceline.policy.policy import Carry, Policy
+from paceline.networks.torso import Carry, where_lanes
+from paceline.policy.policy import Policy
 
 
 class PolicyActor:
     def __init__(self, policy: Policy, lanes: int, *, explore: bool, log_probs: bool = False) -> None:
-        self.lanes, self.explore, self._log_probs = lanes, explore, log_probs
-        self._observations, self._actions = policy.spaces.observations, policy.spaces.actions
+        self.lanes, self.explore, self.log_probs = lanes, explore, log_probs
         self._carry = policy.initial_carry(lanes)
         self._starting, self._ones = np.ones(lanes, bool), np.ones(lanes, np.uint64)
         self.set_policy(policy)
         self.seed([0] * lanes)
 
     def set_policy(self, policy: Policy) -> None:
-        self._leaves, structure = jax.tree.flatten(policy)
-        size = size_of(policy.network.size, self.lanes)
-        self._act = _compiled(structure, self.explore, self._log_probs, size)
+        self.leaves, self.structure = jax.tree.flatten(policy)
+        self.spaces, self._views, self._actions = policy.spaces, policy.spaces.view.layout, policy.spaces.actions
+        self.size = size_of(policy.network.work, self.lanes)
+        self._act = _compiled(self.structure, self.explore, self.log_probs, self.size)
 
     def set_weights(self, leaves: list[Any]) -> None:
         """New leaves for the policy that it has."""
-        self._leaves = leaves
+        self.leaves = leaves
 
     def seed(self, streams: list[int]) -> None:
         self._keys = key_bits(streams)
@@ -40,8 +41,8 @@ class PolicyActor:
     def reset_episode(self, lane: int) -> None:
         self._starting[lane] = True
 
-    def act(self, observations: np.ndarray, lanes: Lanes) -> tuple[np.ndarray, np.ndarray, Any]:
-        """Given every lane's observation: the action, unit action and log-probability (if asked) for `lanes`."""
+    def act(self, rows: Mapping[str, np.ndarray], lanes: Lanes) -> tuple[np.ndarray, np.ndarray, Any]:
+        """Given every lane's open row: the action, unit action and log-probability (if asked) for `lanes`."""
         memory = None
         if self._carry is not None:
             acting = np.zeros(self.lanes, bool)
@@ -49,9 +50,7 @@ class PolicyActor:
             memory = (self._carry, self._starting, acting)
             self._starting = self._starting & ~acting
         # Idle lanes are computed too and dropped, so that there is one shape to compile.
-        chosen, log_prob, self._carry = self._act(
-            self._leaves, self._observations.tree(observations), self._keys, memory
-        )
+        chosen, log_prob, self._carry = self._act(self.leaves, self._views.tree(rows["view"]), self._keys, memory)
         action, unit = self._actions.from_policy(chosen)
         self._counters[lanes] += self._ones[lanes]
         return action[lanes], unit[lanes], np.nan if log_prob is None else np.asarray(log_prob)[lanes]
@@ -64,8 +63,12 @@ class PolicyActor:
         self._carry = jax.tree.unflatten(jax.tree.structure(self._carry), carry)
 
 
-def where_lanes(mask: Any, chosen: Carry, other: Carry) -> Carry:
-    return jax.tree.map(lambda a, b: jnp.where(mask.reshape(-1, *[1] * (a.ndim - 1)), a, b), chosen, other)
+def choose(policy: Policy, distribution: Any, keys: Any, explore: bool, log_probs: bool) -> tuple[Tree, Any]:
+    """Each lane's unit action, drawn with its own key, and if asked its log-probability."""
+    if not explore:
+        return distribution.mode(), jnp.zeros(len(keys), jnp.float32) if log_probs else None
+    action = distribution.sample(jax.vmap(lambda bits: noise(as_key(bits), (distribution.noise_size,)))(keys))
+    return action, policy.log_prob(distribution, action) if log_probs else None
 
 
 @lru_cache(maxsize=128)
@@ -82,9 +85,6 @@ def _compiled(structure: Any, explore: bool, log_probs: bool, size: Size) -> Cal
                 observation, where_lanes(starting, policy.initial_carry(len(keys)), before)
             )
             carry = where_lanes(acting, carry, before)
-        if not explore:
-            return distribution.mode(), jnp.zeros(len(keys), jnp.float32) if log_probs else None, carry
-        action = distribution.sample(jax.vmap(lambda bits: noise(as_key(bits), (distribution.noise_size,)))(keys))
-        return action, policy.log_prob(distribution, action) if log_probs else None, carry
+        return *choose(policy, distribution, keys, explore, log_probs), carry
 
     return jit(act, size)

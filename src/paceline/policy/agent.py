@@ -1,19 +1,25 @@
 """A trained policy as users hold it: raw observations in, the environment's actions out."""
 
 import secrets
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import gymnasium
 import jax
 import numpy as np
 
-from paceline.data.layout import MisfitError, Tree
+from paceline.data.layout import Tree
+from paceline.data.masks import MASK
 from paceline.data.seeds import stream
+from paceline.envs.wrappers import wrap
 from paceline.errors import PacelineError
+from paceline.networks.torso import Carry
 from paceline.policy.acting import PolicyActor
-from paceline.policy.policy import Carry, Policy
-from paceline.policy.storage import NetworkMaker, read_policy, write_policy
+from paceline.policy.policy import Policy
+from paceline.policy.storage import read_policy, write_policy
+from paceline.policy.viewer import Viewer
 
 
 class Agent:
@@ -26,7 +32,7 @@ class Agent:
         self.policy, self.about = policy, about or {}
         self.observation_space, self.action_space = policy.spaces.observation, policy.spaces.action
         self.path: Path | None = None
-        self._start_acting()
+        self._viewer, self._actor = Viewer(policy.spaces), PolicyActor(policy, 1, explore=False)
         self._actor.seed([stream(secrets.randbits(64) if seed is None else seed, "agent")])
 
     def __getstate__(self) -> dict[str, Any]:
@@ -34,36 +40,45 @@ class Agent:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._start_acting()
+        self._actor = PolicyActor(self.policy, 1, explore=False)
         self._actor.restore(state["_actor"])
 
-    def act(self, observation: Any, explore: bool = False) -> Any:
-        """The action for one observation: the most likely one, or with `explore` a sample as in training."""
-        spaces, actor = self.policy.spaces, self._actor
-        try:
-            self._observation[0] = spaces.observations.pack(observation)
-        except MisfitError as error:
-            raise PacelineError(f"The {error}. Pass one observation, as the environment returns it.") from None
-        if explore != actor.explore:
+    def act(self, observation: Any, explore: bool = False, action_mask: Any = None, *, reward: Any = None) -> Any:
+        """The action for one observation: the most likely one, or with `explore` a sample as in training.
+
+        `action_mask` is the one from `info`. `reward` is what the last action earned, for a policy that reads it.
+        """
+        actor = self._actor
+        view, spaces = self._viewer.see(observation, action_mask, reward)
+        if explore != actor.explore or spaces is not actor.spaces:
             actor.explore = bool(explore)
-            actor.set_policy(self.policy)
-        return spaces.actions.unpack(actor.act(self._observation, slice(None))[0][0])
+            actor.set_policy(replace(self.policy, spaces=spaces))
+        action, unit, _ = actor.act({"view": view}, slice(None))
+        self._viewer.acted(unit)
+        return spaces.actions.unpack(action[0])
 
     def reset_episode(self) -> None:
         """Clears what the policy carries from step to step. Call it before each episode."""
         self._actor.reset_episode(0)
+        self._viewer.reset_episode()
 
-    def log_prob(self, observations: Any, actions: Any) -> np.ndarray:
+    def wrap(self, env: gymnasium.Env) -> gymnasium.Env:
+        """`env` as the policy was trained to step it: with its `ActionRepeat` or `AtariFrames`, if it has one."""
+        return wrap(env, self.policy.spaces.senses)
+
+    def log_prob(self, observations: Any, actions: Any, action_masks: Any = None, *, rewards: Any = None) -> np.ndarray:
         """How likely each action is when exploring. A policy with memory takes them as one episode from its start."""
         spaces, count = self.policy.spaces, len(actions)
-        if len(observations) != count:
-            raise PacelineError(f"log_prob needs one observation an action, got {len(observations)} and {count}.")
-        rows = np.arange(1 << count.bit_length()) % max(count, 1)  # Padded to a power of two, to compile few shapes.
-        observation, action = spaces.observations.stack(observations), spaces.actions.stack(actions)
+        for name, values in {"observation": observations, MASK: action_masks, "reward": rewards}.items():
+            if values is not None and len(values) != count:
+                raise PacelineError(f"log_prob needs one {name} an action, got {len(values)} and {count}.")
+        unit = spaces.actions.to_unit(spaces.actions.stack(actions))
         if not count:
             return np.zeros(0, np.float32)
-        unit = spaces.actions.unit_tree(spaces.actions.to_unit(action[rows]))
-        return np.array(_log_probs(self.policy, spaces.observations.tree(observation[rows]), unit))[:count]
+        views, spaces = Viewer(spaces).see_episode(observations, action_masks, unit, rewards)
+        rows = np.arange(1 << count.bit_length()) % count  # Padded to a power of two, to compile few shapes.
+        trees = spaces.view.layout.tree(views[rows]), spaces.actions.unit_tree(unit[rows])
+        return np.array(_log_probs(replace(self.policy, spaces=spaces), *trees))[:count]
 
     def weights(self) -> dict[str, np.ndarray]:
         """A copy of the network's weights and the normaliser's statistics, by name."""
@@ -72,15 +87,18 @@ class Agent:
     def save(self, path: str | PathLike[str]) -> None:
         write_policy(Path(path).expanduser(), self.policy, self.about)
 
-    def _start_acting(self) -> None:
-        self._actor = PolicyActor(self.policy, 1, explore=False)
-        self._observation = self.policy.spaces.observations.zeros(1)
 
-
-def load(path: str | PathLike[str], *, network: NetworkMaker | None = None, seed: int | None = None) -> Agent:
-    """Reads a policy file. `network(spaces)` makes your own network, if it used one; `seed` fixes its exploring."""
+def load(
+    path: str | PathLike[str],
+    *,
+    network: Any = None,
+    distribution: Any = None,
+    preprocess: Any = (),
+    seed: int | None = None,
+) -> Agent:
+    """Reads a policy file. Pass again any of your own functions that it used. `seed` fixes its exploring."""
     file = Path(path).expanduser()
-    agent = Agent(*read_policy(file, network), seed=seed)
+    agent = Agent(*read_policy(file, {"network": network, "distribution": distribution}, preprocess), seed=seed)
     agent.path = file
     return agent
 

@@ -1,4 +1,4 @@
-"""A policy: pure functions from raw observations to unit actions."""
+"""A policy: pure functions from views to unit actions."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -11,12 +11,13 @@ from jaxtyping import Array, Bool, Float
 from paceline.data.actions import Interval
 from paceline.data.layout import Tree
 from paceline.data.spaces import Spaces
+from paceline.data.trajectory import Trajectory
 from paceline.maths import Distribution, Mixture, Moments
-from paceline.networks.features import encode, feature_count, measurements
-from paceline.networks.heads import uniform
-from paceline.networks.packed import Packed
-
-Carry = Any
+from paceline.maths.distributions import restrict
+from paceline.networks.actors import uniform
+from paceline.networks.features import Features, Inputs
+from paceline.networks.packed import Packed, with_vector
+from paceline.networks.torso import Carry, Layered, for_lanes, over_rows
 
 
 @jax.tree_util.register_dataclass
@@ -35,34 +36,83 @@ class Policy:
 
     @classmethod
     def of(cls, spaces: Spaces, network: Any, *, normalize: bool = False, epsilon: Any = None) -> Self:
-        wanted = normalize and measurements(spaces.observations).any()
-        normalizer = Moments.start(feature_count(spaces.observations)) if wanted else None
-        return cls(spaces, Packed.of(network), normalizer, None if epsilon is None else np.array(epsilon, np.float32))
+        policy = cls(spaces, Packed.of(network), None, None if epsilon is None else np.array(epsilon, np.float32))
+        wanted = (normalize or spaces.view.normalizes) and policy.inputs.measurements.any()
+        return replace(policy, normalizer=Moments.start(policy.inputs.width)) if wanted else policy
 
-    def features(self, observation: Tree) -> Float[Array, "batch feature"]:
-        features = encode(self.spaces.observations, observation)
-        if self.normalizer is None:
-            return features
-        normalized = jnp.clip(self.normalizer.normalize(features), -10, 10)
-        return jnp.where(measurements(self.spaces.observations), normalized, features)
+    @property
+    def inputs(self) -> Inputs:
+        outline = self.network.outline
+        return Inputs(self.spaces, outline.torso.images if isinstance(outline, Layered) else ())
 
-    def having_seen(self, observation: Tree, valid: Bool[Array, " batch"]) -> Self:
+    @property
+    def remembers(self) -> bool:
+        """Whether it has one of the memory cores, which learning can unroll."""
+        return isinstance(outline := self.network.outline, Layered) and outline.torso.core is not None
+
+    @property
+    def latent_width(self) -> int:
+        """Of the vector that the network's head reads."""
+        return self.inputs.width if (torso := self.network.torso) is None else torso.width
+
+    def features(self, view: Tree) -> Any:
+        """`[batch, feature]`, or with images or masks `Features`. Networks take either."""
+        inputs = self.inputs
+        features = inputs.encode(view)
+        if self.normalizer is not None:
+            normalized = jnp.clip(self.normalizer.normalize(features.vector), *self.spaces.view.normalized_bounds)
+            features = features._replace(vector=jnp.where(inputs.measurements, normalized, features.vector))
+        return features.plainest()
+
+    def having_seen(self, view: Tree, valid: Bool[Array, " batch"]) -> Self:
         """With its normaliser brought up to date."""
         if self.normalizer is None:
             return self
-        return replace(self, normalizer=self.normalizer.update(encode(self.spaces.observations, observation), valid))
+        return replace(self, normalizer=self.normalizer.update(self.inputs.encode(view).vector, valid))
 
     def initial_carry(self, lanes: int) -> Carry:
-        carry = getattr(self.network.module, "initial_carry", lambda: None)()
-        return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (lanes, *jnp.shape(leaf))), carry)
+        return for_lanes(getattr(self.network.module, "initial_carry", lambda: None)(), lanes)
 
-    def step(self, observation: Tree, carry: Carry) -> tuple[Distribution, Carry]:
+    def step(self, view: Tree, carry: Carry) -> tuple[Distribution, Carry]:
         """The distribution that the policy explores with, and its next carry."""
-        features = self.features(observation)
+        features = self.features(view)
         distribution, carry = (self.network(features), None) if carry is None else self.network(features, carry)
         if self.epsilon is not None:
-            distribution = Mixture(distribution, uniform(self.spaces.actions, len(features)), self.epsilon)
+            vector, _, allowed = Features.of(features)
+            random = restrict(uniform(self.spaces.actions, len(vector)), allowed)
+            distribution = Mixture(distribution, random, self.epsilon)
         return distribution, carry
+
+    def latents(self, network: Packed, rows: Trajectory) -> tuple[Any, Any]:
+        """What the head of `network` reads at each row's observation, and at its next one, as `[time, lane, ...]`.
+
+        Memory starts from the first of `rows.carry`. Compiling drops a result that is not used.
+        """
+        now, later = (over_rows(self.features, views) for views in (rows.observation, rows.next_observation))
+        if not self.remembers:
+            return over_rows(network.embed, now), over_rows(network.embed, later)
+        torso, (vectors, _, after) = network.torso, self.unroll(network, rows)
+        next_vectors = over_rows(
+            lambda each, carry: torso.remember(torso.encode(Features.of(each)), carry)[0], later, after
+        )
+        return with_vector(now, vectors), with_vector(later, next_vectors)
+
+    def unroll(self, network: Packed, rows: Trajectory) -> tuple[Array, Carry, Carry]:
+        """Each row's latent vector, and the carries before and after it."""
+
+        def run(views: Tree, first: Any, valid: Any, carry: Carry) -> tuple[Array, Carry, Carry]:
+            encoded = over_rows(lambda each: network.torso.encode(Features.of(self.features(each))), views)
+            return network.torso.unroll(encoded, first, valid, carry)
+
+        if rows.carry is None:
+            carry = self.initial_carry(rows.valid.shape[1])
+        else:
+            carry = jax.tree.map(lambda column: column[0], rows.carry)
+        if rows.burn_in is not None:  # Kapturowski et al., 2019, section 3.
+            views, real = rows.burn_in
+            after = run(views, jnp.zeros_like(real), real, carry)[2]
+            carry = jax.lax.stop_gradient(jax.tree.map(lambda column: column[-1], after))
+        return run(rows.observation, rows.first, rows.valid, carry)
 
     def log_prob(self, distribution: Distribution, action: Tree) -> Float[Array, " batch"]:
         """Of a unit action, as a density in the environment's own units."""

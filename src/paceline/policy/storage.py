@@ -1,29 +1,27 @@
 """Policy files."""
 
-from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
+from paceline.data.preprocess import Preprocess
 from paceline.data.spaces import Spaces
-from paceline.envs.source import name_of
-from paceline.errors import PacelineError
+from paceline.errors import PacelineError, name_of
 from paceline.files.archive import read_archive, write_archive
 from paceline.maths import Moments
 from paceline.networks.heads import Architecture
 from paceline.networks.packed import Packed
 from paceline.policy.policy import Policy
-
-NetworkMaker = Callable[[Spaces], Any]
+from paceline.settings import checked
 
 
 def describe(policy: Policy) -> dict[str, Any]:
     module = policy.network.module
     architecture = getattr(module, "architecture", None)
-    network = asdict(architecture) if isinstance(architecture, Architecture) else {"custom": name_of(module)}
+    network = architecture.to_json() if isinstance(architecture, Architecture) else {"custom": name_of(module)}
     return {"spaces": policy.spaces.to_json(), "network": network}
 
 
@@ -34,20 +32,13 @@ def write_policy(path: Path, policy: Policy, about: dict[str, Any]) -> None:
     write_archive(path, "policy", describe(policy) | {"about": about}, weights)
 
 
-def read_policy(path: Path, network: NetworkMaker | None) -> tuple[Policy, dict[str, Any]]:
+def read_policy(path: Path, own: dict[str, Any], preprocess: Any) -> tuple[Policy, dict[str, Any]]:
+    """`own` has the user's functions, or None, by the names of the settings that they were."""
     if path.is_dir():
         raise PacelineError(f"{path} is a folder. A run's policies are the files {path / 'best'} and {path / 'last'}.")
     header, arrays = read_archive(path, "policy")
-    spaces = Spaces.from_json(header["spaces"])
-    if network is not None:
-        module = network(spaces)
-    elif "custom" in header["network"]:
-        raise PacelineError(
-            f"{path} uses your own network, {header['network']['custom']}, and files never import code. "
-            "Pass load(path, network=function), where the function makes it from the spaces."
-        )
-    else:
-        module = Architecture(**header["network"]).build(spaces, np.random.default_rng(0))
+    spaces = _spaces(path, header["spaces"], checked("preprocess", preprocess, Preprocess))
+    module = _module(path, header["network"], spaces, own)
     blank = Policy.of(spaces, module, normalize="normalizer.mean" in arrays, epsilon=arrays.get("epsilon"))
     stored, wanted = ({name: array.shape for name, array in each.items()} for each in (arrays, blank.weights()))
     if different := [name for name in stored | wanted if stored.get(name) != wanted.get(name)]:
@@ -60,3 +51,32 @@ def read_policy(path: Path, network: NetworkMaker | None) -> tuple[Policy, dict[
     normalizer = blank.normalizer and Moments(*(arrays[f"normalizer.{name}"] for name in Moments._fields))
     policy = replace(blank, network=Packed.from_named(blank.network.packing, weights), normalizer=normalizer)
     return jax.device_put(policy), header["about"]
+
+
+def _spaces(path: Path, stored: dict[str, Any], preprocess: Preprocess) -> Spaces:
+    steps, functions = Spaces.stored_senses(stored)["preprocess"], [step for step in preprocess if callable(step)]
+    if len(names := [step["object"] for step in steps if not isinstance(step, str)]) > len(functions):
+        raise _needed(path, f"preprocessor, {names[len(functions)]}", "preprocess=[function]")
+    spaces = Spaces.from_json(stored, functions)
+    if len(names) < len(functions) or (len(functions) < len(preprocess) and preprocess != spaces.senses.preprocess):
+        raise PacelineError(f"{path} was trained with the preprocessors {steps}, and cannot take others.")
+    return spaces
+
+
+def _module(path: Path, stored: dict[str, Any], spaces: Spaces, own: dict[str, Any]) -> Any:
+    functions = {name: own[name] for name in own if isinstance(stored.get(name), dict)}
+    for name in (name for name, function in functions.items() if function is None):
+        raise _needed(path, f"{name}, {stored[name]['object']}", f"{name}=function")
+    if (
+        own["network"] is not None and "network" not in functions
+    ):  # The whole network, as an algorithm of one's own has.
+        return own["network"](spaces)
+    if "custom" in stored:
+        raise _needed(path, f"network, {stored['custom']}", "network=function", ", where it makes that from the spaces")
+    return Architecture(**stored | functions).build(spaces, np.random.default_rng(0))
+
+
+def _needed(path: Path, what: str, argument: str, remark: str = "") -> PacelineError:
+    return PacelineError(
+        f"{path} uses your own {what}, and files never import code. Pass load(path, {argument}){remark}."
+    )

@@ -1,10 +1,12 @@
 """Replay as a ring for each lane, holding each observation once.
 
 A row points to the slot of its observation, and its next observation is in the slot after. So an episode's final
-observation takes a slot of its own, and a row is dropped when its slot is needed again.
+observation takes a slot of its own, and a row is dropped when its slot is needed again. Stacks of frames are put
+together again as they are drawn.
 """
 
 import os
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -28,6 +30,19 @@ class Priorities(NamedTuple):
     largest: Any  # The largest of those so far, which a new row gets.
 
 
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Reach:
+    """How far before a drawn row its draw reads."""
+
+    stack: int = 1  # Frames in a view, of which only the newest is stored.
+    burn_in: int | None = None  # None with no memory.
+
+    @property
+    def rows(self) -> int:
+        return self.stack - 1 + (self.burn_in or 0)
+
+
 class Replay(NamedTuple):
     observation: Tree  # [slot, lane, ...]
     action: Tree  # [row, lane, ...]
@@ -35,23 +50,46 @@ class Replay(NamedTuple):
     marks: Any
     cursors: Any  # For each lane: the next row to write, the rows held, and the newest slot.
     priorities: Priorities | None
+    age: Any  # With stacks or memory: the steps of each row's episode before it.
+    carry: Any  # Before each row, if it is stored.
+    reach: Reach
 
     @classmethod
-    def start(cls, spaces: Spaces, lanes: int, capacity: int, prioritized: bool) -> Self:
-        shape = (capacity // lanes + 1, lanes)
-        observation = spaces.observations.tree(spaces.observations.zeros(1))
+    def start(
+        cls,
+        spaces: Spaces,
+        lanes: int,
+        capacity: int,
+        prioritized: bool,
+        burn_in: int | None = None,
+        carry: Tree = None,
+    ) -> Self:
+        """`burn_in` is set for a policy with memory. `carry` is one lane's, if rows are to keep theirs."""
+        reach, layout = Reach(spaces.view.stack, burn_in), spaces.view.layout
+        shape = (capacity // lanes + 1 + 2 * reach.rows, lanes)
+        observation = _newest(layout.tree(layout.zeros(1)), reach)
         action = spaces.actions.unit_tree(np.zeros(1, spaces.actions.unit_dtype))
-        columns = (observation, action, np.zeros(1, np.float32), np.zeros(1, np.int32))
+        age = None if reach == Reach() else np.zeros(1, np.int32)
+        columns = (observation, action, np.zeros(1, np.float32), np.zeros(1, np.int32), age, carry)
         _require_memory(capacity, sum(leaf.nbytes for leaf in jax.tree.leaves(columns)))
-        stores = jax.tree.map(lambda leaf: np.zeros(shape + leaf.shape[1:], leaf.dtype), columns)
+        *stores, age, carry = jax.tree.map(lambda leaf: np.zeros(shape + leaf.shape[1:], leaf.dtype), columns)
         priorities = Priorities(SumTree.start(shape[0] * lanes), np.ones((), np.float32)) if prioritized else None
-        return cls(*stores, np.zeros((3, lanes), np.int32), priorities)  # type: ignore[call-arg]
+        return cls(*stores, np.zeros((3, lanes), np.int32), priorities, age, carry, reach)  # type: ignore[call-arg]
 
     def add(self, trajectory: Trajectory) -> "Replay":
+        views = (_newest(each, self.reach, 2) for each in (trajectory.observation, trajectory.next_observation))
+        trajectory = trajectory._replace(
+            observation=next(views),
+            next_observation=next(views),
+            carry=None if self.carry is None else trajectory.carry,
+        )
         return jax.lax.scan(lambda replay, row: (replay._add_row(row), None), self, trajectory)[0]
 
     def sample(self, key: PRNGKeyArray, batch: int, length: int, beta: Any = 1.0) -> tuple[Trajectory, Array]:
-        """`batch` runs of up to `length` consecutive rows as `[length, batch]`, and where they start."""
+        """`batch` runs of up to `length` consecutive rows as `[length, batch]`, and where they start.
+
+        A run stops at its episode's end, except with memory, where that would leave short episodes mostly padding.
+        """
         size, lanes = self.reward.shape
         cursor, held, _ = self.cursors
         weight = None
@@ -69,18 +107,25 @@ class Replay(NamedTuple):
         ahead = np.arange(length, dtype=np.int32)[:, None]
         rows = (row + ahead) % size
         marks = self.marks[rows, lane]
-        first, slot = (marks & _FIRST) > 0, marks // _SLOT
-        written = ahead < (cursor[lane] - row) % size
+        first, valid, burn_in, carry = (marks & _FIRST) > 0, ahead < (cursor[lane] - row) % size, None, None
+        if (lead := self.reach.burn_in) is None:
+            valid &= jnp.cumsum(first & (ahead > 0), axis=0) == 0
+        else:
+            first, age, back = self.age[rows, lane] == 0, self.age[row, lane], np.arange(lead, 0, -1)[:, None]
+            carry = _take(self.carry, (row - jnp.minimum(age, lead))[None] % size, lane)
+            burn_in = (self._views((row - jnp.minimum(age, back)) % size, lane, 0), back <= age) if lead else None
         trajectory = Trajectory(
-            _take(self.observation, slot, lane),
+            self._views(rows, lane, 0),
             _take(self.action, rows, lane),
             self.reward[rows, lane],
-            _take(self.observation, (slot + 1) % size, lane),
+            self._views(rows, lane, 1),
             first,
             (marks & _TERMINATED) > 0,
             (marks & _TRUNCATED) > 0,
-            written & (jnp.cumsum(first & (ahead > 0), axis=0) == 0),
+            valid,
             weight,
+            carry,
+            burn_in,
         )
         return trajectory, row * lanes + lane
 
@@ -90,6 +135,18 @@ class Replay(NamedTuple):
         mass = (jnp.abs(errors) + 1e-6) ** alpha  # A row with no error can still be drawn.
         tree, largest = self.priorities
         return self._replace(priorities=Priorities(tree.set(index, mass), jnp.maximum(largest, mass.max())))
+
+    def _views(self, rows: Array, lane: Array, later: int) -> Tree:
+        """Each row's view, or if `later` is 1 its next one."""
+        size = len(self.marks)
+        views = _take(self.observation, (self.marks[rows, lane] // _SLOT + later) % size, lane)
+        if self.reach.stack == 1:
+            return views
+        back = np.arange(self.reach.stack, dtype=np.int32)[::-1] - later
+        # An episode's first frame stands in for those before it.
+        earlier = rows[..., None] - jnp.clip(back, 0, self.age[rows, lane][..., None])
+        slots = self.marks[earlier % size, lane[:, None]] // _SLOT + (back < 0)
+        return views | {"observation": _take(self.observation["observation"], slots % size, lane[:, None])}
 
     def _add_row(self, row: Trajectory) -> "Replay":
         size, lanes = self.reward.shape
@@ -109,7 +166,8 @@ class Replay(NamedTuple):
         marks = put(self.marks, cursor, mark.astype(jnp.int32))
         # Read from the new marks: XLA would copy the whole array to keep the old ones readable.
         oldest = (cursor - held + np.array([[0], [1]], np.int32)) % size
-        overwritten = (marks[oldest, lane] // _SLOT - newest - 1) % size <= first
+        # The rows that a draw reaches back to take at most two slots each.
+        overwritten = (marks[oldest, lane] // _SLOT - 2 * self.reach.rows - newest - 1) % size <= first
         dropped = overwritten & row.valid & (np.array([[0], [1]]) < held)
 
         priorities = self.priorities
@@ -122,6 +180,7 @@ class Replay(NamedTuple):
             priorities = Priorities(tree, largest)
         pair = jax.tree.map(lambda *both: jnp.stack(both), row.observation, row.next_observation)
         moved = jnp.stack([(cursor + 1) % size, held + 1 - dropped.sum(0), next_slot]).astype(jnp.int32)
+        age = None if self.age is None else jnp.where(row.first, 0, self.age[(cursor - 1) % size, lane] + 1)
         return Replay(
             put(self.observation, jnp.stack([slot, next_slot]), pair),
             put(self.action, cursor, row.action),
@@ -129,7 +188,16 @@ class Replay(NamedTuple):
             marks,
             jnp.where(row.valid, moved, self.cursors),
             priorities,
+            put(self.age, cursor, age),
+            put(self.carry, cursor, row.carry),
+            self.reach,
         )
+
+
+def _newest(view: Tree, reach: Reach, axis: int = 1) -> Tree:
+    if reach.stack == 1:
+        return view
+    return view | {"observation": jax.tree.map(lambda stack: stack[(slice(None),) * axis + (-1,)], view["observation"])}
 
 
 def _take(stores: Tree, index: Any, lane: Any) -> Tree:

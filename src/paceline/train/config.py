@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from paceline.algorithms.base import Algorithm
-from paceline.algorithms.registry import algorithm_from_json, algorithm_to_json, require_algorithm
+from paceline.algorithms.registry import algorithm_from_json, algorithm_to_json, default_settings, require_algorithm
 from paceline.collect.callback import Hooks
 from paceline.collect.sampler import BatchMode
-from paceline.envs.source import EnvSource, name_of
-from paceline.errors import PacelineError, refuse_unknown
+from paceline.envs.copies import Placement
+from paceline.envs.source import EnvSource
+from paceline.errors import PacelineError, name_of, refuse_unknown
 from paceline.settings import fields_of
 from paceline.train.evaluation import Evaluation
 from paceline.train.folder import Checkpoints
@@ -24,7 +25,7 @@ class RunConfig:
 
     algorithm: Algorithm
     source: EnvSource
-    envs: int
+    placement: Placement
     seed: int
     batch_mode: BatchMode
     evaluation: Evaluation | None
@@ -51,7 +52,7 @@ class RunConfig:
         return {
             "algorithm": algorithm_to_json(self.algorithm),
             "env": self.source.to_json(),
-            "envs": self.envs,
+            **asdict(self.placement),
             "seed": self.seed,
             "batch_mode": self.batch_mode,
             "evaluation": evaluation,
@@ -63,6 +64,8 @@ class RunConfig:
     def require_same_run(self, stored: Mapping[str, Any], out: Path, *, overriding: bool) -> None:
         starting, ours = getattr(self.algorithm, "STARTING_VALUES", ()), self.to_json()
         with reading(out):
+            settings = default_settings(self.algorithm) | stored["algorithm"]["settings"]
+            stored = {**stored, "algorithm": stored["algorithm"] | {"settings": settings}}
             then, now = _identity(stored, starting, overriding), _identity(ours, starting, overriding)
             missing = list(stored["callbacks"])
         if changed := [key for key in then | now if then.get(key) != now.get(key)]:
@@ -90,10 +93,13 @@ def resume_arguments(stored: Mapping[str, Any], out: Path, env: Any, overrides: 
     """`Trainer` arguments for the stored run. `overrides` may name the trainer's or the algorithm's settings."""
     owner = f"The run in {out}"
     with reading(out):
-        algorithm: Any = overrides.pop("algorithm", None) or algorithm_from_json(stored["algorithm"], owner)
+        algorithm: Any = overrides.pop("algorithm", None) or algorithm_from_json(stored["algorithm"], owner, overrides)
         require_algorithm(algorithm)
         source = EnvSource.from_json(stored["env"], owner, env, overrides.pop("env_kwargs", None))
         arguments = {key: stored[key] for key in ("envs", "seed", "batch_mode", "loggers")}
+        arguments |= {key: stored.get(key, usual) for key, usual in asdict(Placement(stored["envs"])).items()}
+        if overrides.get("workers") in (0, "0"):
+            arguments["wait_for"] = None
         arguments |= {"checkpoints": Checkpoints(**stored["checkpoints"]), "callbacks": None, "evaluation": None}
         if "evaluation" not in overrides:
             arguments["evaluation"] = stored_evaluation(stored, env, owner)

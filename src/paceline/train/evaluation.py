@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from paceline.collect.sampler import Sample, Sampler
-from paceline.envs.copies import Copies
+from paceline.collect.opening import make_sampler, open_copies
+from paceline.collect.sampler import Sample
+from paceline.envs.copies import Placement
 from paceline.envs.source import EnvSource
 from paceline.errors import PacelineError
 from paceline.policy.acting import PolicyActor
@@ -24,29 +25,42 @@ class Evaluation(Settings):
 
     def source(self, training: EnvSource) -> EnvSource:
         if self.env is not None:
-            return EnvSource(self.env, self.env_kwargs)
-        return EnvSource(training.env, training.kwargs | EnvSource(training.env, self.env_kwargs).kwargs)
+            return EnvSource(self.env, self.env_kwargs, training.senses)
+        return EnvSource(
+            training.env, training.kwargs | EnvSource(training.env, self.env_kwargs).kwargs, training.senses
+        )
 
 
 class Evaluator:
-    def __init__(self, settings: Evaluation, training: Copies, policy: Policy, seed: int) -> None:
+    """It has as many workers as training, so that a slow or crashing environment is no worse here."""
+
+    def __init__(self, settings: Evaluation, training: Any, placement: Placement, policy: Policy, seed: int) -> None:
         source = settings.source(training.source)
-        lanes = 1 if source.ready_made else min(settings.episodes, training.count)
+        usual = min(settings.episodes, training.count)
+        workers = min(placement.workers, usual) if source.sendable else 0
+        placement = Placement.of(source, None, workers, None, placement.worker_timeout, usual=usual)
         self.settings, self._seed = settings, seed
-        self.copies = Copies(source, lanes, keep_infos=training.keep_infos)
-        if self.copies.envs[0].unwrapped is training.envs[0].unwrapped:
-            raise PacelineError(
-                f"Evaluation needs its own copy of {source.name}. Pass its id, or a function that makes a new one."
-            )
-        training.spaces.require_match(self.copies.spaces, "The training environment", "the evaluation environment")
-        self._actor = PolicyActor(policy, lanes, explore=settings.explore, log_probs=training.keep_infos)
-        self._sampler = Sampler(self.copies, self._actor, "complete_episodes", keep_rows=training.keep_infos)
+        self.copies = open_copies(source, placement, keep_infos=training.keep_infos)
+        try:
+            if training.first is not None and self.copies.first is training.first:
+                raise PacelineError(
+                    f"Evaluation needs its own copy of {source.name}. Pass its id, or a function that makes a new one."
+                )
+            training.spaces.require_match(self.copies.spaces, "The training environment", "the evaluation environment")
+        except PacelineError:
+            self.copies.close()
+            raise
+        actor = PolicyActor(policy, self.copies.count, explore=settings.explore, log_probs=training.keep_infos)
+        self.sampler: Any = make_sampler(self.copies, actor, "complete_episodes", keep_rows=training.keep_infos)
 
     def due(self, steps: int, last_evaluated: int | None) -> bool:
         return last_evaluated is None or steps // self.settings.every > last_evaluated // self.settings.every
 
+    def next_due(self, steps: int) -> int:
+        return (steps // self.settings.every + 1) * self.settings.every
+
     def play(self, policy: Policy, steps: int) -> Sample:
         """Seeded by the step, so that it needs no state and `best` is not fitted to one set of episodes."""
-        self._actor.set_policy(policy)
-        self._sampler.seed(self._seed, "evaluate", steps)
-        return self._sampler.sample(self.settings.episodes, "episodes")
+        self.sampler.actor.set_policy(policy)
+        self.sampler.seed(self._seed, "evaluate", steps)
+        return self.sampler.sample(self.settings.episodes, "episodes")

@@ -9,6 +9,7 @@ from gymnasium import Space
 from paceline.algorithms.base import Algorithm
 from paceline.algorithms.registry import require_algorithm
 from paceline.data.layout import MisfitError, pack_reward
+from paceline.data.masks import MASK
 from paceline.data.recorder import Recorder
 from paceline.data.report import Report
 from paceline.data.seeds import stream
@@ -23,14 +24,36 @@ _LANE = slice(None)
 
 
 class Learner:
-    """Call `act` and `observe` in turn. It learns after every `rollout` steps."""
+    """Call `act` and `observe` in turn. It learns after every `rollout` steps.
 
-    def __init__(self, algorithm: Algorithm, observation_space: Space, action_space: Space, seed: int = 0) -> None:
+    With `action_masks`, both take the mask that came with their observation. One inside the observation needs nothing.
+    """
+
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        observation_space: Space,
+        action_space: Space,
+        seed: int = 0,
+        *,
+        action_masks: bool = False,
+    ) -> None:
         require_algorithm(algorithm)
-        self._seed, self._spaces = checked("seed", seed, int, at_least=0), Spaces(observation_space, action_space)
+        senses = algorithm.needs.senses.located(observation_space, in_info=checked("action_masks", action_masks, bool))
+        if senses.preprocess.wrapper:
+            raise PacelineError(
+                f"A Learner does not step your environment, so it cannot apply {senses.preprocess.wrapper}."
+            )
+        self._seed, self._spaces = (
+            checked("seed", seed, int, at_least=0),
+            Spaces(observation_space, action_space, senses),
+        )
         self._learning = Learning(algorithm, self._spaces, 1, self._seed)
         self._learning.actor.seed([stream(self._seed, "train act", 0)])
-        self._recorder, self._observation = Recorder(self._spaces, 1), self._spaces.observations.zeros(1)
+        self._recorder, self._observation = (
+            Recorder(self._spaces, 1, keep_raw=False),
+            self._spaces.observations.zeros(1),
+        )
         self._in_episode = self._acted = False
         self._steps, self._started = 0, time.perf_counter()
 
@@ -39,26 +62,35 @@ class Learner:
         """A snapshot of the policy as it is now."""
         return self._learning.agent({})
 
-    def act(self, observation: Any) -> Any:
+    def act(self, observation: Any, action_mask: Any = None) -> Any:
         """An exploring action. An observation other than the one last observed starts a new episode."""
         if self._acted:
             raise PacelineError("act was called twice. Call observe after each action, or reset_episode to drop it.")
-        self._read(observation, 0)
-        actor, recorder = self._learning.actor, self._recorder
+        mask = self._read(observation, 0, action_mask)[1]
+        actor, recorder, masks = self._learning.actor, self._recorder, self._spaces.view.masks
         if not (self._in_episode and np.array_equal(self._observation, recorder.open["observation"])):
             actor.reset_episode(0)
-            recorder.started(0, self._observation[0])
-        action, unit_action, log_prob = actor.act(self._observation, _LANE)
+            recorder.started(0, self._observation[0], mask)
+        elif mask is not None:
+            recorder.open["view"][MASK] = mask
+        if masks and masks.unusable(given := recorder.open["view"][MASK])[0]:
+            raise self._mistake(masks.describe_unusable(given[0]))
+        action, unit_action, log_prob = actor.act(recorder.open, _LANE)
         recorder.acted(_LANE, action, unit_action, log_prob)
         self._in_episode = self._acted = True
         return self._spaces.actions.unpack(action[0])
 
-    def observe(self, reward: float, observation: Any, terminated: bool, truncated: bool) -> Report | None:
+    def observe(
+        self, reward: float, observation: Any, terminated: bool, truncated: bool, action_mask: Any = None
+    ) -> Report | None:
         """What the last action led to. Gives a report if this step completed a round."""
         if not self._acted:
             raise PacelineError("observe needs an action to follow. Call act first.")
-        reward, flags = self._read(observation, reward), ([bool(terminated)], [bool(truncated)])
-        self._in_episode = not self._recorder.observed(_LANE, reward, self._observation, *flags)
+        if action_mask is None and (terminated or truncated) and self._spaces.senses.mask == "info":
+            action_mask = np.ones(self._spaces.view.masks.size)  # type: ignore[union-attr]
+        (reward, mask), flags = self._read(observation, reward, action_mask), ([bool(terminated)], [bool(truncated)])
+        masks = None if mask is None else mask[None]
+        self._in_episode = not self._recorder.observed(_LANE, reward, self._observation, *flags, masks)
         self._acted, self._steps = False, self._steps + 1
         if self._steps % self._learning.round_steps:
             return None
@@ -73,9 +105,17 @@ class Learner:
         """Gives up the episode in progress, if any. Its steps are learned from as if it had been truncated."""
         self._in_episode = self._acted = False
 
-    def _read(self, observation: Any, reward: Any) -> float:
+    def _read(self, observation: Any, reward: Any, mask: Any) -> tuple[float, Any]:
+        masks = self._spaces.view.masks if self._spaces.senses.mask == "info" else None
+        if mask is not None and not masks:
+            raise PacelineError(
+                "This learner takes no action_mask beside its observation. Make it with action_masks=True."
+            )
         try:
             self._observation[0] = self._spaces.observations.pack(observation)
-            return pack_reward(reward)
+            return pack_reward(reward), masks.pack(mask) if masks else None
         except MisfitError as error:
-            raise PacelineError(f"At step {self._steps + 1}, the {error}. Nothing was recorded.") from None
+            raise self._mistake(error) from None
+
+    def _mistake(self, cause: Any) -> PacelineError:
+        return PacelineError(f"At step {self._steps + 1}, the {cause}. Nothing was recorded.")

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paceline.data.recorder import Recorder
+from paceline.data.recorder import row_dtype
 from paceline.data.seeds import stream
 from paceline.data.spaces import Spaces
 from paceline.data.stats import FrozenDict
@@ -31,7 +31,7 @@ class Learning:
     """Keeps `actor` supplied with the policy to collect with."""
 
     def __init__(self, algorithm: Any, spaces: Spaces, lanes: int, seed: int, *, log_probs: bool = False) -> None:
-        self._algorithm = algorithm
+        self.algorithm = algorithm
         self.spaces, self.lanes, self.needs = spaces, lanes, algorithm.needs
         self.round_steps = self.needs.rollout * lanes
         if self.round_steps > MOST_ROWS_A_ROUND:
@@ -40,12 +40,16 @@ class Learning:
         self.owed = 0  # Updates that the latest round has yet to make.
         self._made, self._totals, self._seed = 0, dict[str, float](), seed
         self._agent: Agent | None = None
-        self._leaves: list[Any] = []
+        self.leaves: list[Any] = []
         self._all_valid = jax.device_put(np.ones((self.needs.rollout, lanes), bool))
-        leaves, self._structure = jax.tree.flatten(begin(algorithm, spaces, lanes, seed))
+        self._grid_order = np.tile(np.arange(lanes), self.needs.rollout).tobytes()
+        leaves, self.structure = jax.tree.flatten(begin(algorithm, spaces, lanes, seed))
         self._take_up(leaves)
         rows = self.needs.replayed.batch if self.needs.replayed else getattr(algorithm, "minibatch", self.round_steps)
-        self._learn = _compiled(algorithm, self._structure, size_of(self.policy.network.size, rows))
+        if self.needs.replayed and self.policy.remembers:
+            rows *= self.needs.replayed.length
+        self.size = size_of(self.policy.network.work, rows)
+        self._learn = _compiled(algorithm, self.structure, self.size)
         self.actor = PolicyActor(self.policy, lanes, explore=True, log_probs=log_probs)
         self._set_acting_policy()
 
@@ -68,40 +72,63 @@ class Learning:
 
     def learn(self, rows: np.ndarray) -> None:
         """Takes in a round's rows, and makes its first updates. Call `learn_more` while any are `owed`."""
-        # No lane takes fewer steps than the rollout, so with no more rows than this they are already a grid.
-        if len(rows) == self.round_steps:
+        if rows["lane"].tobytes() == self._grid_order:
             grid, valid = rows.reshape(-1, self.lanes), self._all_valid
         else:
             grid, valid = arrange(rows, self.lanes, self.needs.rollout)
         steps = self.steps + len(rows)
-        self.owed = self._updates_by(steps) - self._updates_by(self.steps) if self.needs.replayed else 1
-        self._made, self._totals = 0, {}
+        self.owed, self._made, self._totals = self.updates_between(self.steps, steps), 0, {}
         self._call(to_trajectory(grid, valid, self.spaces), steps)
+
+    def plan(self, rounds: int) -> list[tuple[int, int, bool]]:
+        """For the next rounds, if they are even: the steps at the end, the updates, and whether it is warm-up."""
+        starts = range(self.steps, self.steps + rounds * self.round_steps, self.round_steps)
+        warmup = self.needs.replayed.warmup if self.needs.replayed else 0
+        return [(at + self.round_steps, self.updates_between(at, at + self.round_steps), at < warmup) for at in starts]
+
+    def take_rounds(self, leaves: list[Any], policy_leaves: list[Any], figures: Any, rounds: int) -> list[tuple]:
+        """From planned rounds that were run elsewhere. Gives the steps, updates and losses after each."""
+        ((names, table),) = figures.items()
+        rows, plan, results = np.asarray(table)[:rounds].tolist(), self.plan(rounds), []
+        for row, (steps, _, _) in zip(rows, plan, strict=True):
+            _require_finite(names, row, steps)
+        for row, (steps, updates, _) in zip(rows, plan, strict=True):
+            self.owed, self._made, self._totals = updates, 0, {}
+            self._count(names, row, updates)
+            results.append((steps, self.updates, self.losses))
+        self.leaves = leaves
+        self._move_on(plan[-1][0], policy_leaves)
+        return results
+
+    def updates_between(self, before: int, after: int) -> int:
+        if (wanted := self.needs.replayed) is None:
+            return 1
+        made, due = (math.floor(max(at - wanted.warmup, 0) * wanted.updates_per_step + 1e-9) for at in (before, after))
+        return due - made
 
     def learn_more(self) -> None:
         self._call(self._no_rows, self.steps)
 
     @cached_property
     def _no_rows(self) -> Trajectory:
-        rows = Recorder(self.spaces, 1).take().rows
+        rows = np.zeros(0, row_dtype(self.spaces, raw=False))
         return to_trajectory(*arrange(rows, self.lanes, self.needs.rollout), self.spaces)
 
     def _call(self, fresh: Trajectory, steps: int) -> None:
         updates = min(self.owed, MOST_UPDATES_A_CALL)
-        self._leaves, policy_leaves, figures = self._learn(self._leaves, fresh, np.array([steps, updates], np.float32))
+        self.leaves, policy_leaves, figures = self._learn(self.leaves, fresh, np.array([steps, updates], np.float32))
         ((names, vector),) = figures.items()
-        *totals, weights = np.asarray(vector).tolist()
-        if not math.isfinite(weights + sum(totals)):
-            broken = next((name for name, total in zip(names, totals, strict=True) if not math.isfinite(total)), None)
-            culprit = f"the loss {broken!r}" if broken else "a weight"
-            raise PacelineError(
-                f"Training diverged by step {steps:,}: {culprit} is not finite, and was not saved. "
-                "Try a lower learning_rate, or smaller rewards and observations."
-            )
-        losses = dict(zip(names, totals, strict=True)) if updates else {}
+        _require_finite(names, row := np.asarray(vector).tolist(), steps)
+        self._count(names, row, updates)
+        self._move_on(steps, policy_leaves)
+
+    def _count(self, names: tuple[str, ...], totals: list[float], updates: int) -> None:
+        losses = dict(zip(names, totals, strict=False)) if updates else {}
         self.updates += round(losses.pop("gradient_steps", updates))
         self._totals = {name: self._totals[name] + total for name, total in losses.items()} if self._made else losses
         self.owed, self._made = self.owed - updates, self._made + updates
+
+    def _move_on(self, steps: int, policy_leaves: list[Any]) -> None:
         self.steps, self._policy_leaves, self._agent = steps, policy_leaves, None
         if self._warming_up:
             self._set_acting_policy()
@@ -109,7 +136,7 @@ class Learning:
             self.actor.set_weights(policy_leaves)
 
     def state(self) -> dict[str, Any]:
-        arrays = [np.asarray(leaf) for leaf in self._leaves]
+        arrays = [np.asarray(leaf) for leaf in self.leaves]
         stored = [(array.shape, _without_trailing_zeros(array)) for array in arrays]
         return {
             "steps": self.steps,
@@ -119,44 +146,58 @@ class Learning:
         }
 
     def restore(self, state: dict[str, Any], owner: str) -> None:
-        if [shape for shape, _ in state["arrays"]] != [leaf.shape for leaf in self._leaves]:
+        if [shape for shape, _ in state["arrays"]] != [leaf.shape for leaf in self.leaves]:
             raise PacelineError(
                 f"These settings do not fit the state in {owner}. The networks, the normalisers and replay's "
                 "capacity and priorities cannot change on resume. Restore them, or start a run in another folder."
             )
-        self.steps, self.updates, self._leaves = state["steps"], state["updates"], []
+        self.steps, self.updates, self.leaves = state["steps"], state["updates"], []
         self.owed, self._made, self._totals = state["round"]
         self._take_up([_padded(array, shape) for shape, array in state["arrays"]])
         self._set_acting_policy()
 
     def _take_up(self, leaves: list[Any]) -> None:
-        policy = self._algorithm.policy(jax.tree.unflatten(self._structure, leaves).algorithm)
+        policy = self.algorithm.policy(jax.tree.unflatten(self.structure, leaves).algorithm)
         policy_leaves, self._policy_structure = jax.tree.flatten(policy)
         # Each learning call overwrites its arguments, so no two leaves may share memory.
         self._policy_leaves = [jax.device_put(np.array(leaf)) for leaf in policy_leaves]
-        self._leaves = [jax.device_put(np.asarray(leaf), may_alias=False) for leaf in leaves]
+        self.leaves = [jax.device_put(np.asarray(leaf), may_alias=False) for leaf in leaves]
 
     def _set_acting_policy(self) -> None:
         self._warming_up = self.needs.replayed is not None and self.steps < self.needs.replayed.warmup
-        self.actor.set_policy(
-            replace(self.policy, epsilon=np.ones((), np.float32)) if self._warming_up else self.policy
-        )
+        policy = self.policy
+        self.actor.set_policy(replace(policy, epsilon=np.ones((), np.float32)) if self._warming_up else policy)
 
-    def _updates_by(self, steps: int) -> int:
-        wanted: Any = self.needs.replayed
-        return math.floor(max(steps - wanted.warmup, 0) * wanted.updates_per_step + 1e-9)
+
+def warming_up(policy: Policy, warm: Any) -> Policy:
+    """While `warm` is true, in compiled code, it acts at random."""
+    return replace(policy, epsilon=jnp.where(warm, 1.0, 0.0 if policy.epsilon is None else policy.epsilon))
+
+
+def figures_of(losses: dict[str, Any], policy: Policy) -> dict[tuple[str, ...], Any]:
+    """All in one array, since each costs time at every call. The last shows whether the weights are finite."""
+    return {tuple(losses): jnp.stack([*losses.values(), sum(leaf.sum() for leaf in jax.tree.leaves(policy))])}
+
+
+def _require_finite(names: tuple[str, ...], figures: list[float], steps: int) -> None:
+    if not math.isfinite(sum(figures)):
+        broken = next((name for name, total in zip(names, figures, strict=False) if not math.isfinite(total)), None)
+        culprit = f"the loss {broken!r}" if broken else "a weight"
+        raise PacelineError(
+            f"Training diverged by step {steps:,}: {culprit} is not finite, and was not saved. "
+            "Try a lower learning_rate, or smaller rewards and observations."
+        )
 
 
 @lru_cache(maxsize=32)
 def _compiled(algorithm: Any, structure: Any, size: Size) -> Callable[..., Any]:
-    """Takes and gives flat lists, and all figures in one array, since each costs time at every call."""
+    """Takes and gives flat lists, which cost far less to pass than pytrees."""
 
     def learn_round(leaves: list[Any], fresh: Trajectory, counts: jax.Array) -> tuple[list[Any], list[Any], Any]:
         learned = jax.tree.unflatten(structure, leaves)
         learned, losses = learn(algorithm, learned, fresh, counts[0], counts[1].astype(jnp.int32))
-        policy = jax.tree.leaves(algorithm.policy(learned.algorithm))
-        figures = jnp.stack([*losses.values(), sum(leaf.sum() for leaf in policy)])
-        return jax.tree.leaves(learned), policy, {tuple(losses): figures}
+        policy = algorithm.policy(learned.algorithm)
+        return jax.tree.leaves(learned), jax.tree.leaves(policy), figures_of(losses, policy)
 
     return jit(learn_round, size, donate_argnums=0)
 

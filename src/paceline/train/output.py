@@ -11,7 +11,7 @@ from paceline.files.archive import read_archive
 from paceline.policy.agent import Agent
 from paceline.train.config import RunConfig
 from paceline.train.folder import RunFolder
-from paceline.train.loggers import JsonLinesLogger, Run, make_loggers
+from paceline.train.loggers import JsonLinesLogger, Logger, Run, make_loggers
 
 
 class Output:
@@ -48,6 +48,10 @@ class Output:
                 logger.start(steps, goal)
                 stack.callback(logger.stop)
             yield
+
+    def add_logger(self, logger: Logger) -> None:
+        """One that is no part of the run's config."""
+        self._loggers.append(logger)
 
     def write(self, report: Report) -> None:
         for logger in self._loggers:

@@ -2,25 +2,29 @@
 
 import time
 from collections import deque
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
 from paceline.collect.collector import score
+from paceline.collect.compiled import CompiledSampler
 from paceline.collect.episodes import EpisodeTracker
+from paceline.collect.opening import open_copies
 from paceline.collect.resumable import ResumableSampler
 from paceline.collect.transform import run_batch_hooks, take_back
 from paceline.data.report import Report
+from paceline.data.seeds import streams
 from paceline.data.spaces import Spaces
 from paceline.data.stats import FrozenDict, Stats, mean
 from paceline.envs.copies import Copies
-from paceline.envs.source import name_of
-from paceline.errors import PacelineError
+from paceline.errors import PacelineError, name_of
 from paceline.files.plain import require_plain
 from paceline.policy.agent import Agent
 from paceline.policy.storage import describe
 from paceline.train.config import RunConfig
 from paceline.train.evaluation import Evaluator
-from paceline.train.learning import Learning
+from paceline.train.fused import MOST_STEPS, Fused, stats_by_round
+from paceline.train.learning import MOST_UPDATES_A_CALL, Learning
 from paceline.train.signals import Signals
 
 # With no evaluation, `stop_at` looks at a round's episodes, and back to this many, to outweigh a lucky one.
@@ -28,16 +32,36 @@ SCORED_EPISODES = 10
 
 
 class Progress:
-    def __init__(self, config: RunConfig) -> None:
-        self.config, self.hooks = config, config.hooks
-        self.copies = Copies(config.source, config.envs, keep_infos=self.hooks.watch_episodes)
+    def __init__(self, config: RunConfig, stored: dict[str, Any] | None = None) -> None:
+        """`stored` is the state that will be restored."""
+        self.config, self.hooks, placement = config, config.hooks, config.placement
         watched = self.hooks.watch_episodes or self.hooks.watch_batches
-        self.learning = Learning(config.algorithm, self.copies.spaces, config.envs, config.seed, log_probs=watched)
-        self.sampler = ResumableSampler(self.copies, self.learning.actor, config.batch_mode, config.seed)
+        with ExitStack() as stack:
+            self.copies = copies = open_copies(config.source, placement, keep_infos=self.hooks.watch_episodes)
+            stack.callback(copies.close)
+            if isinstance(copies, Copies):
+                copies.seed(streams(config.seed, "train env", (), copies.count))
+            self.learning = learning = Learning(
+                config.algorithm, self._spaces(stored), copies.count, config.seed, log_probs=watched
+            )
+            self.sampler: Any
+            self._fused = None
+            if isinstance(copies, Copies):
+                options = {"keep_raw": watched, "wait_for": placement.wait_for}
+                self.sampler = ResumableSampler(copies, learning.actor, config.batch_mode, config.seed, **options)
+            else:
+                length = min(learning.needs.rollout, MOST_STEPS)
+                self.sampler = CompiledSampler(
+                    copies, learning.actor, config.batch_mode, length, keep_rows=True, keep_raw=watched
+                )
+                self.sampler.seed(config.seed, "train")
+                self._fused = None if watched or config.batch_mode == "complete_episodes" else Fused()
+            self.evaluator = config.evaluation and Evaluator(
+                config.evaluation, copies, placement, learning.policy, config.seed
+            )
+            stack.pop_all()
         self.tracker = EpisodeTracker(self.hooks, evaluating=False)
-        self.evaluator = config.evaluation and Evaluator(
-            config.evaluation, self.copies, self.learning.policy, config.seed
-        )
+        self.earlier: list[Report] = []  # Of the rounds that were run in one call with the latest, and before it.
         self.report = Report(0, 0, 0.0, Stats(), FrozenDict())
         self.logged_steps = -1  # Of the last report that was finished and written.
         self.evaluated_steps: int | None = None
@@ -53,9 +77,15 @@ class Progress:
     def agent(self) -> Agent:
         return self.learning.agent(self._about)
 
-    def run_round(self, signals: Signals) -> None:
-        """Collect, transform, store, update."""
+    def run_round(self, signals: Signals, until: int = 0) -> None:
+        """Collect, transform, store, update. A compiled environment may run more rounds, towards the step `until`."""
         started, sampler, learning, hooks = time.perf_counter(), self.sampler, self.learning, self.hooks
+        if (
+            self._fused
+            and learning.updates_between(learning.steps, learning.steps + learning.round_steps) <= MOST_UPDATES_A_CALL
+        ):
+            self.run_fused([self], self._fused, until)
+            return
         mark = sampler.mark()
         try:
             signals.allow()
@@ -70,11 +100,38 @@ class Progress:
         if hooks.watch_batches:
             take_back(run_batch_hooks(hooks, rows), rows, self.copies.spaces)
         learning.learn(rows)
-        if stats.episodes and not self.evaluator:
-            self._recent_returns.extend(stats.returns)
-            self.score = mean(stats.returns if stats.episodes >= SCORED_EPISODES else self._recent_returns)
+        self._score(stats)
         seconds = self.report.seconds + time.perf_counter() - started
         self.report, self.whole = Report(learning.steps, learning.updates, seconds, stats, learning.losses), True
+
+    def run_fused(self, runs: list["Progress"], fused: Fused, until: int) -> None:
+        """Rounds of this run and of others like it, at least one and never past the next evaluation."""
+        started, steps = time.perf_counter(), self.learning.steps
+        until = min(until, self.evaluator.next_due(steps)) if self.evaluator else until
+        for run in runs:
+            run.whole = False
+        wanted = max(-((steps - until) // self.learning.round_steps), 1)
+        outcomes, rounds = fused.run([(run.learning, run.sampler) for run in runs], wanted)
+        seconds = (time.perf_counter() - started) / rounds
+        for run, outcome in zip(runs, outcomes, strict=True):
+            run.sampler.lanes = outcome.lanes
+            run.sampler.require_sound()
+            learned, before = (
+                run.learning.take_rounds(outcome.leaves, outcome.policy_leaves, outcome.figures, rounds),
+                run.report.seconds,
+            )
+            for number, (stats, (steps, updates, losses)) in enumerate(
+                zip(stats_by_round(outcome, rounds), learned, strict=True), 1
+            ):
+                run._score(stats)
+                run.earlier.append(Report(steps, updates, before + number * seconds, stats, losses))
+            run.report = run.earlier.pop()
+            run.whole = not run.earlier
+
+    def share_evaluation(self, other: "Progress") -> None:
+        """So that runs of one compiled environment compile it once."""
+        if self.evaluator and other.evaluator:
+            self.evaluator.sampler = other.evaluator.sampler
 
     def finish_updates(self, signals: Signals) -> None:
         """A long round can stop, and be saved, between its calls."""
@@ -118,12 +175,15 @@ class Progress:
 
     def restore(self, state: dict[str, Any], owner: str) -> None:
         stored, policy = state["policy"], describe(self.learning.policy)
-        if stored["spaces"] != policy["spaces"]:
+        if any(stored["spaces"][name] != policy["spaces"][name] for name in ("observation", "action")):
+            theirs = Spaces.from_json({name: stored["spaces"][name] for name in ("observation", "action")})
             raise PacelineError(
-                f"The run in {owner} has {Spaces.from_json(stored['spaces'])}, but {self.config.source.name} has "
+                f"The run in {owner} has {theirs}, but {self.config.source.name} has "
                 f"{self.copies.spaces}. Pass the environment that it was trained on."
             )
-        if stored != policy:
+        if (senses := Spaces.stored_senses(stored["spaces"])) != policy["spaces"]["senses"]:
+            raise PacelineError(f"The policy in {owner} sees {senses}, which cannot change on resume.")
+        if stored["network"] != policy["network"]:
             raise PacelineError(
                 f"The run in {owner} has the network {stored['network']}, which cannot change on resume."
             )
@@ -145,6 +205,20 @@ class Progress:
         self.copies.close()
         if self.evaluator:
             self.evaluator.copies.close()
+
+    def _spaces(self, stored: dict[str, Any] | None) -> Spaces:
+        """A resumed run goes on seeing the masks and images that it saw."""
+        raw, senses = self.copies.spaces, self.config.algorithm.needs.senses
+        if stored:
+            had = Spaces.stored_senses(stored["policy"]["spaces"])
+            return raw.sensing(senses, mask=senses.mask and had["mask"], images=had["images"])
+        unplaced = senses.mask == "auto" and not senses.located(raw.observation).mask
+        return raw.sensing(senses.located(raw.observation, in_info=unplaced and self.copies.offers_masks()))
+
+    def _score(self, stats: Stats) -> None:
+        if stats.episodes and not self.evaluator:
+            self._recent_returns.extend(stats.returns)
+            self.score = mean(stats.returns if stats.episodes >= SCORED_EPISODES else self._recent_returns)
 
 
 def _callback_state(callback: Any) -> Any:

@@ -14,7 +14,7 @@ from paceline.algorithms.registry import require_algorithm
 from paceline.collect.callback import Callback, Hooks
 from paceline.collect.sampler import BatchMode
 from paceline.data.report import Report
-from paceline.envs.copies import MOST_COPIES
+from paceline.envs.copies import WORKER_TIMEOUT, Placement
 from paceline.envs.source import EnvLike, EnvSource
 from paceline.errors import PacelineError, log
 from paceline.files.plain import require_plain
@@ -34,6 +34,9 @@ ON_POLICY_COPIES = 8
 class Trainer:
     """Trains `algorithm` on `envs` copies of `env`: by default 8, or 1 for an algorithm with replay.
 
+    The copies run in `workers` processes, or in this one. With `wait_for`, each step is of the first that many to be
+    ready. A worker that gives no answer in `worker_timeout` seconds is restarted.
+
     With no `out`, nothing is written. An `out` that holds a run is refused unless `resume` is true, which continues
     the run if it is there and starts it if not.
     """
@@ -45,6 +48,9 @@ class Trainer:
         *,
         env_kwargs: Mapping[str, Any] | None = None,
         envs: int | None = None,
+        workers: int = 0,
+        wait_for: int | None = None,
+        worker_timeout: float = WORKER_TIMEOUT,
         seed: int = 0,
         out: str | PathLike[str] | None = None,
         resume: bool | Literal["overriding"] = False,
@@ -55,13 +61,14 @@ class Trainer:
         loggers: str | Logger | Iterable[str | Logger] | None = None,
     ) -> None:
         require_algorithm(algorithm)
-        source = EnvSource(env, env_kwargs)
-        if envs is None:
-            envs = 1 if algorithm.needs.replayed or source.ready_made else ON_POLICY_COPIES
+        source, usual = (
+            EnvSource(env, env_kwargs, algorithm.needs.senses),
+            1 if algorithm.needs.replayed else ON_POLICY_COPIES,
+        )
         self.config = config = RunConfig(
             algorithm,
             source,
-            checked("envs", envs, int, at_least=1, at_most=MOST_COPIES),
+            Placement.of(source, envs, workers, wait_for, worker_timeout, usual=usual),
             checked("seed", seed, int, at_least=0),
             checked("batch_mode", batch_mode, BatchMode),
             evaluation,
@@ -79,16 +86,21 @@ class Trainer:
                 )
             config.require_same_run(stored := folder.read_config(), folder.path, overriding=resume == "overriding")
         self._first_states = [copy.deepcopy(callback.state()) for callback in config.hooks.callbacks]
-        self._output, self._progress = Output(config, folder, stored), Progress(config)
-        self._rounds: weakref.ref[Generator[Report, None, None]] | None = None
-        self._closed = False
-        self._saved: tuple[int, ...] | None = None
+        state = None
         if folder and stored:
             with folder.locked():
                 state = folder.read_checkpoint()
-            if state:
+        self._output, self._progress = Output(config, folder, stored), Progress(config, state)
+        self._rounds: weakref.ref[Generator[Report, None, None]] | None = None
+        self._closed = False
+        self._saved: tuple[int, ...] | None = None
+        if folder and state:
+            try:
                 self._progress.restore(state, str(folder.path))
-                self._saved = self._position()
+            except BaseException:
+                self._progress.close()
+                raise
+            self._saved = self._position()
 
     @classmethod
     def resume(cls, out: str | PathLike[str], env: EnvLike | None = None, **overrides: Any) -> Self:
@@ -120,16 +132,12 @@ class Trainer:
 
     def train(self, steps: int, stop_at: float | None = None) -> Report:
         """Runs whole rounds until the run's total reaches `steps`, or its score reaches `stop_at`."""
-        deque(self.iterate(steps, stop_at), maxlen=0)
+        deque(self._start(steps, stop_at, unwatched=True), maxlen=0)
         return self.report
 
     def iterate(self, steps: int, stop_at: float | None = None) -> Iterator[Report]:
         """As `train`, yielding each round's report. With evaluation, the first is of step 0."""
-        self._require_usable()
-        rounds = self._run(checked("steps", steps, int, at_least=0), checked("stop_at", stop_at, float | None))
-        self._stop_iterating()
-        self._rounds = weakref.ref(rounds)
-        return rounds
+        return self._start(steps, stop_at, unwatched=False)
 
     def save(self) -> None:
         """Writes a checkpoint and the policy `last` now."""
@@ -172,7 +180,18 @@ class Trainer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self, steps: int, stop_at: float | None) -> Generator[Report, None, None]:
+    def _start(self, steps: int, stop_at: float | None, *, unwatched: bool) -> Iterator[Report]:
+        self._require_usable()
+        steps, stop_at = checked("steps", steps, int, at_least=0), checked("stop_at", stop_at, float | None)
+        # Rounds can share a compiled call only where nothing could look at the trainer, or stop it, between them.
+        ahead = unwatched and not self.config.hooks["on_train_result"] and (stop_at is None or self.config.evaluation)
+        rounds = self._run(steps, stop_at, until=steps if ahead else 0)
+        self._stop_iterating()
+        self._rounds = weakref.ref(rounds)
+        return rounds
+
+    def _run(self, steps: int, stop_at: float | None, *, until: int | None) -> Generator[Report, None, None]:
+        """`until` is for `run_round`. If it is None, the caller runs the rounds, each time that this yields."""
         progress, output = self._progress, self._output
         goal = {"steps": steps, "stop_at": stop_at}
         with (
@@ -184,21 +203,26 @@ class Trainer:
                 if output.folder and not output.folder.checkpoints():
                     self._save()
                 while True:
-                    if progress.unreported:
-                        self._report(signals)
+                    while (unreported := progress.unreported) or until is None:
+                        if unreported:
+                            self._report(signals)
                         signals.allow()
                         yield progress.report
                         signals.hold()
                     reached = stop_at is not None and progress.score is not None and progress.score >= stop_at
                     if reached or progress.report.steps >= steps:
                         break
-                    progress.run_round(signals)
+                    progress.run_round(signals, until)
             finally:
                 signals.hold()
                 self._leave(signals)
 
     def _report(self, signals: Signals) -> None:
         progress, output, hooks = self._progress, self._output, self.config.hooks
+        if progress.earlier:
+            for report in progress.earlier:
+                output.write(report)
+            progress.earlier, progress.whole = [], True
         progress.finish_updates(signals)
         progress.evaluate_if_due(signals)
         report = progress.report

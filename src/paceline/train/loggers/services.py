@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from paceline.data.report import Report
-from paceline.errors import PacelineError
+from paceline.errors import PacelineError, how_to_install
 from paceline.train.loggers.base import Logger, Run
 
 
@@ -134,6 +134,4 @@ def _mlflow_name(name: str) -> str:
 
 def _require(module: str, extra: str) -> None:
     if importlib.util.find_spec(module) is None:
-        raise PacelineError(
-            f'The logger {extra!r} needs {module}. Run pip install ".[{extra}]" in the paceline folder.'
-        )
+        raise PacelineError(f"The logger {extra!r} needs {module}. {how_to_install(extra)}")

@@ -1,0 +1,119 @@
+"""A worker process: it steps some copies as the driver asks. Observations and actions lie in memory that both share."""
+
+import fcntl
+import mmap
+import os
+import pickle
+import signal
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+import cloudpickle
+import gymnasium
+import numpy as np
+
+from paceline.data.spaces import Spaces
+from paceline.envs.local import Local
+from paceline.errors import PacelineError
+
+
+def share(memory: int, spaces: Spaces, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Every copy's observation and action, in the open file `memory`."""
+    dtype = np.dtype([("observation", spaces.observations.dtype, count), ("action", spaces.actions.dtype, count)], True)
+    if not os.fstat(memory).st_size:
+        os.ftruncate(memory, dtype.itemsize)
+    shared = np.frombuffer(mmap.mmap(memory, dtype.itemsize), dtype)
+    return shared["observation"][0], shared["action"][0]
+
+
+class Server:
+    """Each method is a request, and yields its replies."""
+
+    def __init__(self, memory: int) -> None:
+        self._memory = memory
+        self.group: Any = None
+
+    def make(self, packed: bytes, lanes: range, keep_infos: bool) -> Iterator[Any]:
+        source, registry = pickle.loads(packed)
+        gymnasium.registry.update(registry)
+        warnings.filterwarnings("ignore", ".*Overriding environment")  # Modules may register those ids again.
+        self.group = Local(source, lanes, keep_infos=keep_infos)
+        self.group.remake()
+        yield self.group.spaces, self.group.has_time_limit
+
+    def share(self, spaces: Spaces, count: int) -> Iterator[Any]:
+        self._observations, self._actions = share(self._memory, spaces, count)
+        yield None
+
+    def reset(self, seeds: dict[int, int | None]) -> Iterator[Any]:
+        begun = self.group.reset(seeds)
+        for each in begun:
+            self._observations[each.lane] = each.observation
+        yield [(lane, *rest) for lane, _, *rest in begun]
+
+    def step(self, lanes: list[int], one_by_one: bool) -> Iterator[Any]:
+        for some in [[lane] for lane in lanes] if one_by_one else [lanes]:
+            where = slice(some[0], some[-1] + 1) if some[-1] - some[0] + 1 == len(some) else some
+            _, rewards, self._observations[where], *rest = self.group.step(some, self._actions[where])
+            yield some, list(map(float, rewards)), *rest
+
+    def call(self, lanes: list[int], method: str, args: tuple) -> Iterator[Any]:
+        yield dict(zip(lanes, self.group.call(lanes, method, args), strict=True))
+
+    def set_generator(self, lane: int, state: dict[str, Any]) -> Iterator[Any]:
+        yield self.group.set_generator(lane, state)
+
+
+def serve(requests: int, replies: int, lifeline: int, memory: int) -> None:
+    _die_with_driver(lifeline)
+    incoming, outgoing, server = (
+        Connection(requests, writable=False),
+        Connection(replies, readable=False),
+        Server(memory),
+    )
+    with suppress(EOFError, BrokenPipeError):
+        while True:
+            name, *arguments = pickle.loads(incoming.recv_bytes())
+            try:
+                for reply in getattr(server, name)(*arguments):
+                    # Most steps give only numbers, for which the plain pickler is far quicker.
+                    plain = name == "step" and not (reply[-1] or reply[-2])
+                    outgoing.send_bytes(pickle.dumps((name, reply)) if plain else _packed(name, reply))
+            except Exception as error:
+                outgoing.send_bytes(_packed_error(error, getattr(server.group, "culprit", None)))
+    if server.group:
+        server.group.close()
+    sys.stdout.flush()
+
+
+def _die_with_driver(lifeline: int) -> None:
+    """The kernel ends this process and its children when the driver's end of the pipe closes, even in a hung step."""
+    for descriptor in map(int, sys.argv[1:]):
+        os.set_inheritable(descriptor, False)  # Or a simulator that outlives a crash would hide it.
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+    if sys.platform == "linux":
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    signal.signal(signal.SIGIO, lambda *_: os.killpg(0, signal.SIGKILL))
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _packed(name: str, reply: Any) -> bytes:
+    try:
+        return cloudpickle.dumps((name, reply))
+    except Exception as error:
+        what = "The result of call_envs" if name == "call" else "The environment's info"
+        raise PacelineError(f"{what} cannot leave its worker: {error}. Return plain data, or use workers=0.") from None
+
+
+def _packed_error(error: Exception, lane: int | None) -> bytes:
+    text = "".join(traceback.format_exception(error))
+    try:
+        pickle.loads(packed := cloudpickle.dumps(("error", (error, lane, text))))
+    except Exception:
+        return pickle.dumps(("error", (RuntimeError(f"{type(error).__name__}: {error}"), lane, text)))
+    return packed

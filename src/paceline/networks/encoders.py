@@ -1,0 +1,119 @@
+"""Encoders of images."""
+
+import math
+from typing import Any, Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium.spaces import Box
+from jax.nn import relu
+from jaxtyping import Array, Float
+
+from paceline.data.images import height_axis
+from paceline.data.layout import Path
+from paceline.data.spaces import Spaces
+from paceline.errors import PacelineError
+from paceline.networks.convolution import Convolution, max_pool
+from paceline.networks.features import is_pixels
+from paceline.networks.mlp import Dense
+
+Encoder = Literal["nature", "impala", "flat"]
+
+SMALLEST_IMAGE = 36  # The Nature encoder's kernels need this many pixels each way.
+CPU_PIECE = 16  # Images that are convolved at a time, so that their patches stay in the cache.
+
+
+class Nature(eqx.Module):
+    """Mnih et al., 2015."""
+
+    WIDTH = 512
+
+    layers: list[Convolution]
+
+    def __init__(self, channels: int, rng: np.random.Generator, gain: float | None) -> None:
+        shapes = ((channels, 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1))
+        self.layers = [
+            Convolution(inputs, outputs, size, rng, gain, stride) for inputs, outputs, size, stride in shapes
+        ]
+
+    def __call__(self, x: Array, scale: float) -> Array:
+        first, second, third = self.layers
+        return relu(third(relu(second(relu(first(x, scale))))))
+
+
+class Impala(eqx.Module):
+    """The large network of Espeholt et al., 2018, figure 3."""
+
+    WIDTH = 256
+
+    stages: list[list[Convolution]]
+
+    def __init__(self, channels: int, rng: np.random.Generator, gain: float | None) -> None:
+        # Always the smaller first weights, or each residual block would double the size of its input.
+        self.stages = [
+            [Convolution(each, outputs, 3, rng, None, padding=1) for each in (inputs, *[outputs] * 4)]
+            for inputs, outputs in ((channels, 16), (16, 32), (32, 32))
+        ]
+
+    def __call__(self, x: Array, scale: float) -> Array:
+        for entry, *residual in self.stages:
+            x, scale = max_pool(entry(x, scale)), 1.0
+            for first, second in zip(residual[::2], residual[1::2], strict=True):
+                x += second(relu(first(relu(x))))
+        return relu(x)
+
+
+class ImageEncoder(eqx.Module):
+    """From a batch of one image of the view, with its channels and stacked frames on any axes, to vectors."""
+
+    convolutions: Nature | Impala
+    dense: Dense
+    height_axis: int = eqx.field(static=True)
+    scale: float = eqx.field(static=True)
+
+    def __init__(self, kind: Encoder, spaces: Spaces, path: Path, rng: np.random.Generator, gain: float | None) -> None:
+        frame: Any = dict(spaces.view.frames.leaves)[path]
+        axis, stack = height_axis(frame.shape), spaces.view.stack
+        size = frame.shape[axis : axis + 2]
+        if kind == "nature" and min(size) < SMALLEST_IMAGE:
+            raise PacelineError(
+                f"The nature encoder needs images of {SMALLEST_IMAGE}×{SMALLEST_IMAGE} or more, got {frame}. "
+                "Use encoder='impala' or 'flat', or Resize."
+            )
+        channels = stack * math.prod(frame.shape) // math.prod(size)
+        self.convolutions = (Nature if kind == "nature" else Impala)(channels, rng, gain)
+        output = jax.eval_shape(lambda x: self.convolutions(x, 1.0), np.zeros((1, *size, channels), np.float32))
+        self.dense = Dense(output.size, self.convolutions.WIDTH, rng, gain)
+        self.height_axis, self.scale = 1 + (stack > 1) + axis, 1 / 255 if (frame.high == 255).all() else 1.0
+
+    def __call__(self, images: Array) -> Float[Array, "batch width"]:
+        count = len(images)
+        if count <= CPU_PIECE or jax.default_backend() != "cpu":
+            return relu(self.dense(self._convolve(images)))
+        pieces = jnp.pad(images, ((0, -count % CPU_PIECE), *[(0, 0)] * (images.ndim - 1)))
+        # Patches are far larger than images, so the gradient makes them again instead of keeping them.
+        convolve = jax.checkpoint(self._convolve, prevent_cse=False, policy=jax.checkpoint_policies.dots_saveable)
+        convolved = jax.lax.map(lambda piece: convolve(piece), pieces.reshape(-1, CPU_PIECE, *images.shape[1:]))
+        return relu(self.dense(convolved.reshape(len(pieces), -1)[:count]))
+
+    def _convolve(self, images: Array) -> Array:
+        x = jnp.moveaxis(images, (self.height_axis, self.height_axis + 1), (1, 2))
+        return self.convolutions(x.reshape(*x.shape[:3], -1), self.scale).reshape(len(x), -1)
+
+
+def find_images(spaces: Spaces, *, surely: bool) -> tuple[Path, ...]:
+    """The parts of an observation that can be convolved; if `surely`, only those that are large and plainly images."""
+
+    def is_image(leaf: Any) -> bool:
+        if not (isinstance(leaf, Box) and len(leaf.shape) > 1):
+            return False
+        axis = height_axis(leaf.shape)
+        in_range = (leaf.low == 0).all() and ((leaf.high == 1).all() or (leaf.high == 255).all())
+        looks_so = is_pixels(leaf) or (in_range and len(leaf.shape) > 2)
+        if surely:
+            return bool(looks_so) and min(leaf.shape[axis : axis + 2]) >= SMALLEST_IMAGE
+        return bool(looks_so) or len(leaf.shape) > 2 or len(spaces.view.frames.leaves) == 1
+
+    return tuple(path for path, leaf in spaces.view.frames.leaves if is_image(leaf))

@@ -1,0 +1,110 @@
+"""Heads that give the values of actions."""
+
+import itertools
+import math
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium.spaces import Discrete
+from jaxtyping import Array, Float
+
+from paceline.data.actions import Actions
+from paceline.data.layout import Tree, branch
+from paceline.data.spaces import Spaces
+from paceline.errors import PacelineError
+from paceline.maths import Greedy
+from paceline.maths.distributions import Noise, PerRow
+from paceline.networks.mlp import MLP
+
+Vector = Float[Array, "batch feature"]
+
+MOST_COMBINATIONS = 4_096
+
+
+class QNetwork(eqx.Module):
+    """For whole-number actions: the value of each. An action of several entries has one for each combination."""
+
+    mlp: MLP
+    architecture: Any = eqx.field(static=True)
+    spaces: Spaces = eqx.field(static=True)
+
+    def __init__(self, architecture: Any, spaces: Spaces, inputs: int, rng: np.random.Generator) -> None:
+        count = math.prod(_counts(spaces.actions))
+        if count > MOST_COMBINATIONS and not isinstance(spaces.action, Discrete):
+            raise PacelineError(f"The actions {spaces.action} have over {MOST_COMBINATIONS:,} combinations. Use PPO.")
+        self.mlp = architecture.mlp(inputs, count + (architecture.head == "dueling"), rng)
+        self.architecture, self.spaces = architecture, spaces
+
+    def __call__(self, vector: Vector) -> "Greedy | Combined":
+        values = self.mlp(vector)
+        if self.architecture.head == "dueling":
+            # Wang et al., 2016, eq. 9. Unlike the paper, the two streams share every hidden layer.
+            value, advantages = values[:, :1], values[:, 1:]
+            values = value + advantages - advantages.mean(1, keepdims=True)
+        return Greedy(values) if isinstance(self.spaces.action, Discrete) else Combined(values, self.spaces.actions)
+
+
+class Combined(NamedTuple):
+    """Always the combination of highest value. The last entry varies fastest."""
+
+    values: Float[Array, "batch combination"]
+    actions: Actions
+
+    @property
+    def noise_size(self) -> int:
+        return 0
+
+    def sample(self, noise: Noise) -> Tree:
+        return self.mode()
+
+    def mode(self) -> Tree:
+        entries = iter(jnp.asarray(self._table())[Greedy(self.values).mode()].T)
+        parts = {
+            path: jnp.stack([next(entries) for _ in part.counts.flat], 1).reshape(-1, *part.shape)  # type: ignore[union-attr]
+            for path, part in self.actions.parts.items()
+        }
+        return self.actions.nest(parts.__getitem__)
+
+    def log_prob_taken(self, action: Tree) -> PerRow:
+        return Greedy(self.values).log_prob_taken(self._index(action))
+
+    def value_of(self, action: Tree) -> PerRow:
+        return Greedy(self.values).value_of(self._index(action))
+
+    def masked(self, allowed: Tree) -> "Combined":
+        parts = [branch(allowed, path) for path in self.actions.parts]
+        entries = [
+            entry for part in parts for entry in jnp.unstack(part.reshape(len(part), -1, part.shape[-1]), axis=1)
+        ]
+        each = jnp.stack([entry[:, column] for entry, column in zip(entries, self._table().T, strict=True)])
+        return self._replace(values=Greedy(self.values).masked(each.all(0)).values)
+
+    def _table(self) -> np.ndarray:
+        return np.array(list(itertools.product(*map(range, _counts(self.actions)))), np.int32)
+
+    def _index(self, action: Tree) -> Array:
+        return jnp.ravel_multi_index(tuple(_joined(action).T), tuple(_counts(self.actions)), mode="clip")
+
+
+class Critics(eqx.Module):
+    """Independent estimates of the value of a continuous action."""
+
+    members: list[MLP]
+
+    def __init__(self, architecture: Any, spaces: Spaces, inputs: int, rng: np.random.Generator, count: int) -> None:
+        self.members = [architecture.mlp(inputs + spaces.actions.width, 1, rng) for _ in range(count)]
+
+    def __call__(self, vector: Vector, action: Tree) -> Float[Array, "critic batch"]:
+        inputs = _joined((vector, action))
+        return jnp.stack([member(inputs)[:, 0] for member in self.members])
+
+
+def _joined(tree: Tree) -> Array:
+    return jnp.concatenate([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(tree)], axis=1)
+
+
+def _counts(actions: Actions) -> list[int]:
+    return [int(count) for part in actions.parts.values() for count in part.counts.flat]  # type: ignore[union-attr]
