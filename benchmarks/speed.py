@@ -17,11 +17,12 @@ from timers.workloads import SCORE_TASKS, WORKLOADS
 
 HERE = Path(__file__).resolve().parent
 PEERS_FOLDER = Path(os.environ.get("PEERS", HERE.parent / ".peers")).resolve()
-COMMON = ["torch==2.13.0", "gymnasium[mujoco]"]
+TORCH = ["torch==2.13.0", "gymnasium[mujoco]"]
 REQUIREMENTS = {
-    "sb3": ["stable-baselines3==2.9.2", "sbx-rl==0.28.0"],
-    "tianshou": ["tianshou==2.1.0"],
-    "rllib": ["ray[rllib]==2.61.0"],
+    "sb3": [*TORCH, "stable-baselines3==2.9.2", "sbx-rl==0.28.0", "ale-py", "opencv-python-headless"],
+    "tianshou": [*TORCH, "tianshou==2.1.0"],
+    "rllib": [*TORCH, "ray[rllib]==2.61.0"],
+    "rejax": ["rejax==0.1.3", "gymnax==0.0.9"],
 }
 # Each library's environment, and its timer.
 TIMERS = {
@@ -30,6 +31,7 @@ TIMERS = {
     "sb3": ("sb3", ["time_baselines.py", "stable_baselines3"]),
     "tianshou": ("tianshou", ["time_tianshou.py"]),
     "rllib": ("rllib", ["time_rllib.py"]),
+    "rejax": ("rejax", ["time_rejax.py"]),
 }
 BASELINES = ("paceline", "sbx", "sb3")
 LONG_ROLLOUT = 32  # paceline's default with replay.
@@ -41,7 +43,7 @@ def python_for(library):
     folder = PEERS_FOLDER / name
     if not (folder / "ready").exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        subprocess.run([folder / "bin/pip", "install", "--quiet", *COMMON, *REQUIREMENTS[name]], check=True)
+        subprocess.run([folder / "bin/pip", "install", "--quiet", *REQUIREMENTS[name]], check=True)
         (folder / "ready").touch()
     return folder / "bin/python"
 
@@ -93,8 +95,9 @@ def main():
 
     print_header("steps a second", libraries)
     for name in options.workloads:
-        print_rates(name, libraries, name, options.seconds)
-        if not WORKLOADS[name].epochs:
+        work = WORKLOADS[name]
+        print_rates(name, [each for each in libraries if each in ("paceline", *work.peers)], name, options.seconds)
+        if not (work.epochs or work.compiled):
             print_rates(f"{name}, rollout {LONG_ROLLOUT}", baselines, name, options.seconds, LONG_ROLLOUT)
     print_header("seconds to the score", baselines)
     for name in options.scores:

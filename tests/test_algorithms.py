@@ -5,13 +5,12 @@ from dataclasses import replace
 from statistics import NormalDist
 
 import gymnasium
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from pytest import approx
-from toys import learned, LINE, SMALL, TASKS, UNIT, Counter, column, counters, lane, same_weights
+from toys import LINE, SMALL, TASKS, UNIT, Counter, column, counters, lane, learned, same_weights
 
 from paceline import DQN, PPO, SAC, Evaluation, Linear, PacelineError, Spaces, Trainer, evaluate, preset
 from paceline.algorithms.ppo import Rows
@@ -219,11 +218,11 @@ def test_off_policy_updates_keep_to_their_ratio_after_the_warm_up():
     ("algorithm", "actions"),
     [
         (DQN(), UNIT),
-        (DQN(), MultiDiscrete([2, 2])),
+        (DQN(), Dict({"a": UNIT, "b": MultiDiscrete([2, 2])})),
         (SAC(), Discrete(2)),
         (SAC(), LINE),
         (SAC(), Box(-3.4e38, 3.4e38, (1,))),
-        (SAC(), Dict({"a": UNIT})),
+        (SAC(), Dict({"a": UNIT, "b": Discrete(2)})),
     ],
 )
 def test_a7_the_wrong_action_space_is_refused_by_name(algorithm, actions):

@@ -76,7 +76,11 @@ class Wandering(CompiledEnv):
     def _next(self, key):
         key, *others = jax.random.split(key, 3)
         mask = jnp.arange(3) != jax.random.randint(others[0], (), 0, 3)
-        return (key, mask), {"place": jax.random.uniform(others[1], (1,)), "kind": 5 + mask.argmin()}, {"action_mask": mask}
+        return (
+            (key, mask),
+            {"place": jax.random.uniform(others[1], (1,)), "kind": 5 + mask.argmin()},
+            {"action_mask": mask},
+        )
 
 
 @pytest.mark.parametrize("scripted", [False, True])
@@ -97,12 +101,16 @@ def test_e7_a_time_limit_truncates_and_keeps_the_final_observation():
     for episode in Collector(None, agent, envs=2).collect(episodes=2).episodes:
         assert len(episode) == 200 and episode.truncated and not episode.terminated
         (cos, sin, _), (new_cos, new_sin, speed) = episode.observations[-2:]
-        assert np.arctan2(new_sin * cos - new_cos * sin, new_cos * cos + new_sin * sin) == approx(0.05 * speed, abs=1e-4)
+        assert np.arctan2(new_sin * cos - new_cos * sin, new_cos * cos + new_sin * sin) == approx(
+            0.05 * speed, abs=1e-4
+        )
 
 
 @pytest.mark.parametrize(("env", "value"), [(Counting(), 1.75), (Still(truncates=True), 2)])
 def test_time_limits_bootstrap(env, value):
-    dqn = DQN(gamma=0.5, hidden=(32,), learning_rate=Linear(1e-2, 1e-4, 3000), warmup=100, target_sync_updates=20, epsilon=1)
+    dqn = DQN(
+        gamma=0.5, hidden=(32,), learning_rate=Linear(1e-2, 1e-4, 3000), warmup=100, target_sync_updates=20, epsilon=1
+    )
     trainer = Trainer(dqn, env, envs=2)
     assert trainer.train(3500).updates == (3520 - 100) // 4
     assert np.ravel(learned(trainer).algorithm.policy.network(jnp.zeros((1, 1))).values) == approx(value, abs=0.05)
@@ -151,7 +159,9 @@ def test_transforms_whole_episodes_and_calls():
             batch["reward"] = 2 * batch["reward"]
             return batch
 
-    trainer = Trainer(Clocked(), env := Counting(), envs=2, callbacks=Double(), batch_mode="complete_episodes", out="run")
+    trainer = Trainer(
+        Clocked(), env := Counting(), envs=2, callbacks=Double(), batch_mode="complete_episodes", out="run"
+    )
     report = trainer.train(1)
     assert report.losses == {"reward": 2, "rows": 12} and report.collected.returns == (3,) * 4
     trainer.call_envs("set_pay", 5)
@@ -209,7 +219,9 @@ def test_each_of_many_seeds_is_the_run_that_it_would_be_alone(name):
     runs = train_seeds(SMALL[name], Wandering, [3, 7], 96, out="runs", **options)
     alone = Trainer(SMALL[name], Wandering, seed=7, **options)
     for ours, theirs in zip(runs[1].reports, alone.iterate(96), strict=True):
-        assert ours.collected.returns == approx(theirs.collected.returns) and ours.losses == approx(theirs.losses, abs=1e-4)
+        assert ours.collected.returns == approx(theirs.collected.returns) and ours.losses == approx(
+            theirs.losses, abs=1e-4
+        )
         assert (ours.evaluation is None) == (theirs.evaluation is None)
     assert runs[1].best_score == approx(alone.best_score) and not same_weights(runs[0].agent, runs[1].agent)
     assert same_weights(load("runs/seed-3/last"), runs[0].agent)

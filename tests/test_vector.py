@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from toys import SMALL, UNIT, Clocked, Constant, Counter, Keep, Masked, same_weights
 
-from paceline import ActionRepeat, Collector, Evaluation, PacelineError, PPO, Trainer, evaluate
+from paceline import PPO, ActionRepeat, Collector, Evaluation, PacelineError, Trainer, evaluate
 
 every_mode = pytest.mark.parametrize("mode", AutoresetMode, ids=lambda mode: mode.name)
 

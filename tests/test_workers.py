@@ -134,10 +134,10 @@ def test_w2_repeated_failure_stops_with_a_checkpoint():
         return Faulty("step", lambda: Path("told").exists() and die())
 
     with Trainer(SMALL["ppo"], dies_when_told, envs=2, workers=2, out="run") as trainer:
+        rounds = trainer.iterate(1000)
+        next(rounds), next(rounds), Path("told").touch()
         with pytest.raises(PacelineError, match=r"killed by SIGKILL. It has failed 4 times"):
-            for report in trainer.iterate(1000):
-                if report.steps == 64:
-                    Path("told").touch()
+            next(rounds)
     Path("told").unlink()
     unbroken = Trainer(SMALL["ppo"], dies_when_told, envs=2)
     with Trainer.resume("run", dies_when_told) as resumed:

@@ -3,9 +3,9 @@
 import importlib
 import sys
 
-from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNormalize
 from workloads import EPSILON, REPLAY_CAPACITY, SCORE_TASKS, RateClock, chosen, time_to_score
 
 # RL Baselines3 Zoo's copies and settings.
@@ -20,7 +20,12 @@ TUNED = {
 
 def rate(library, name, seconds, rollout=None):
     work = chosen(name, rollout)
-    env, settings = make_vec_env(work.env, work.envs), {"batch_size": work.batch}
+    if work.atari:  # With workers it has a process for each copy, which is its only way.
+        kind = SubprocVecEnv if work.workers else None
+        env = VecFrameStack(make_atari_env(f"ale_py:{work.env}", work.envs, vec_env_cls=kind), 4)
+    else:
+        env = make_vec_env(work.env, work.envs)
+    settings = {"batch_size": work.batch}
     if work.algorithm == "ppo":  # Its default networks are the workloads'.
         settings |= {"n_steps": work.rollout, "n_epochs": work.epochs}
     else:
@@ -29,7 +34,7 @@ def rate(library, name, seconds, rollout=None):
     if work.algorithm == "dqn":
         settings |= {"exploration_initial_eps": EPSILON, "exploration_final_eps": EPSILON}
     model = getattr(library, work.algorithm.upper())(
-        "MlpPolicy", VecNormalize(env) if work.normalize else env, **settings
+        "CnnPolicy" if work.atari else "MlpPolicy", VecNormalize(env) if work.normalize else env, **settings
     )
     clock = RateClock(work, seconds)
     model.learn(10**9, lambda *_: bool(model.num_timesteps % work.round_steps) or clock.running(model.num_timesteps))

@@ -9,7 +9,7 @@ from paceline import DQN, PPO, SAC, Trainer, evaluate, preset
 
 def rate(name, seconds, rollout=None):
     work = chosen(name, rollout)
-    shared = {"hidden": work.hidden, "rollout": work.rollout}
+    shared = {"hidden": work.hidden, "rollout": work.rollout, "preprocess": "atari" if work.atari else ()}
     replay = {
         "batch": work.batch,
         "warmup": work.warmup,
@@ -23,8 +23,12 @@ def rate(name, seconds, rollout=None):
         algorithm = DQN(double=False, dueling=False, n_step=1, epsilon=EPSILON, **replay, **shared)
     else:
         algorithm = SAC(**replay, **shared)
-    clock = RateClock(work, seconds)
-    for report in Trainer(algorithm, work.env, envs=work.envs).iterate(10**9):
+    clock, trainer = RateClock(work, seconds), Trainer(algorithm, work.env, envs=work.envs, workers=work.workers)
+    if work.compiled:  # As with rejax, many rounds to a call.
+        while clock.running(trainer.train(trainer.steps + 20_000).steps):
+            pass
+        return
+    for report in trainer.iterate(10**9):
         if not clock.running(report.steps):
             break
 

@@ -15,6 +15,16 @@ class Workload(NamedTuple):
     epochs: int = 0
     normalize: bool = False
     warmup: int = 0
+    peers: tuple = ("sbx", "sb3", "tianshou", "rllib")
+    workers: int = 0
+
+    @property
+    def compiled(self):
+        return self.env.startswith("gymnax/")
+
+    @property
+    def atari(self):
+        return "NoFrameskip" in self.env
 
     @property
     def round_steps(self):
@@ -27,6 +37,10 @@ WORKLOADS = {
     "ppo-cheetah": Workload("ppo", "HalfCheetah-v5", 16, (64, 64), 64, 128, epochs=10, normalize=True),
     "dqn-cartpole": Workload("dqn", "CartPole-v1", 4, (128, 128), 64, 1, warmup=1000),
     "sac-cheetah": Workload("sac", "HalfCheetah-v5", 1, (256, 256), 256, 1, warmup=100),
+    "ppo-pong": Workload("ppo", "PongNoFrameskip-v4", 8, (), 256, 128, epochs=4, peers=("sb3",)),
+    "ppo-pong-workers": Workload("ppo", "PongNoFrameskip-v4", 8, (), 256, 128, epochs=4, peers=("sb3",), workers=2),
+    "ppo-compiled": Workload("ppo", "gymnax/CartPole-v1", 16, (64, 64), 256, 128, epochs=4, peers=("rejax",)),
+    "dqn-compiled": Workload("dqn", "gymnax/CartPole-v1", 4, (64, 64), 64, 1, warmup=1000, peers=("rejax",)),
 }
 REPLAY_CAPACITY, EPSILON = 100_000, 0.05
 

@@ -44,7 +44,7 @@ def _taps(old: int, new: int, enlarging: bool) -> list[tuple[np.ndarray, np.ndar
     scale, pixel = old / new, np.arange(new)
     first = np.floor(pixel * (1 / (new / old))).astype(np.int32)
     if enlarging:  # OpenCV then blends two pixels along both axes, even one that shrinks.
-        second = np.maximum(pixel + 1 - (first + 1) * (new / old), 0) % 1
+        second = np.maximum(pixel + 1 - (first + 1) * (new / old), 0).astype(np.float32) % 1
         shares = [1 - second, second]
     else:
         edges = [np.clip((first + tap) / scale - pixel, 0, 1) for tap in range(int(scale) + 3)]

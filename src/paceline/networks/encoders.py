@@ -94,8 +94,10 @@ class ImageEncoder(eqx.Module):
             return relu(self.dense(self._convolve(images)))
         pieces = jnp.pad(images, ((0, -count % CPU_PIECE), *[(0, 0)] * (images.ndim - 1)))
         # Patches are far larger than images, so the gradient makes them again instead of keeping them.
-        convolve = jax.checkpoint(self._convolve, prevent_cse=False, policy=jax.checkpoint_policies.dots_saveable)
-        convolved = jax.lax.map(lambda piece: convolve(piece), pieces.reshape(-1, CPU_PIECE, *images.shape[1:]))
+        convolve = jax.checkpoint(
+            lambda piece: self._convolve(piece), prevent_cse=False, policy=jax.checkpoint_policies.dots_saveable
+        )
+        convolved = jax.lax.map(convolve, pieces.reshape(-1, CPU_PIECE, *images.shape[1:]))
         return relu(self.dense(convolved.reshape(len(pieces), -1)[:count]))
 
     def _convolve(self, images: Array) -> Array:

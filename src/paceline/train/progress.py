@@ -98,7 +98,7 @@ class Progress:
         self.whole, rows = False, sample.rows
         stats = self.tracker.follow(sample)[0] if hooks.watch_episodes else Stats.of(len(rows), *sample[1:3])
         if hooks.watch_batches:
-            take_back(run_batch_hooks(hooks, rows), rows, self.copies.spaces)
+            take_back(run_batch_hooks(hooks, rows), rows, learning.spaces)
         learning.learn(rows)
         self._score(stats)
         seconds = self.report.seconds + time.perf_counter() - started
