@@ -70,9 +70,10 @@ class ChainedHead(eqx.Module):
 
 
 def main():
-    ppo = PPO(distribution=ChainedHead, entropy_weight=0.1, learning_rate=3e-3, normalize_advantages=False)
+    raw = {"normalize_advantages": False, "normalize_rewards": False}
+    ppo = PPO(distribution=ChainedHead, entropy_weight=0.05, learning_rate=1e-3, epochs=2, minibatch=256, **raw)
     trainer = Trainer(ppo, Matching, loggers=[])
-    trainer.train(20_000)
+    trainer.train(30_000)
     result = Collector(Matching, trainer.agent, explore=True).collect(episodes=300)
     firsts = [int((result.batch["action"]["0"] == choice).sum()) for choice in range(3)]
     print(f"matched {result.stats.return_mean:.2f} of the time, with first choices {firsts}")

@@ -243,3 +243,49 @@ def test_ppo_solves_gymnax_cartpole_with_its_parameters():
         Trainer(PPO(), "gymnax/CartPole-v1", env_kwargs={"gravty": 1})
     with pytest.raises(PacelineError, match="needs a compiled environment"):
         train_seeds(PPO(), "CartPole-v1", 2, 100)
+
+
+def test_a_state_may_start_as_whole_numbers_and_any_sampler_works():
+    class Falling(Counting):
+        default_params = None
+
+        def reset(self, key):
+            return (0, 0), jnp.zeros(1), {}
+
+        def step(self, key, state, action):
+            place, speed = state
+            return (place + speed, speed + 0.25), jnp.zeros(1), place, speed > 0.6, jax.random.poisson(key, 1) < 0, {}
+
+    assert Trainer(Clocked(), Falling()).train(1).collected.return_mean == 0.25 + 0.75
+
+
+def test_a_callback_can_be_added_on_resume():
+    Trainer(SMALL["ppo"], Counting, envs=2, out="run").train(32)
+    Trainer.resume("run", Counting, callbacks=(keep := Keep())).train(64)
+    assert [episode.observations.ravel().tolist() for episode in keep.ended] == [[0, 1, 2, 3]] * 8
+
+
+def test_a_mask_that_only_steps_give_is_refused():
+    class Late(Broken):
+        reset = Counting.reset
+
+    with pytest.raises(PacelineError, match="had none at the first reset"):
+        Trainer(PPO(), Late("mask"))
+
+
+def test_a_failing_seed_is_named_and_the_others_are_saved():
+    class Late(Counting):
+        def step(self, key, t, action):
+            return t + 1, jnp.zeros(1), jnp.where(t == 20, jnp.nan, 0), False, False, {}
+
+    with pytest.raises(PacelineError, match=r"Seed 4: .*at step 21: reward is NaN"):
+        train_seeds(Clocked(), Late, [4, 5], 10_000, envs=1, out="runs")
+    resumed = Trainer.resume("runs/seed-5", Late, algorithm=Clocked())
+    assert 0 < resumed.steps == metrics("runs/seed-5")[-1]["steps"]
+
+
+def test_a_gymnax_wrapper_is_not_bypassed():
+    gymnax, wrappers = pytest.importorskip("gymnax"), pytest.importorskip("gymnax.wrappers")
+    env = wrappers.FlattenObservationWrapper(gymnax.make("Catch-bsuite")[0])
+    (episode,) = Collector(env, Trainer(SMALL["ppo"], env).agent).collect(episodes=1).episodes
+    assert episode.observations.shape == (10, 50) and episode.observations[-1, :45].sum() == 0

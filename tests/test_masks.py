@@ -175,6 +175,28 @@ def test_check_plays_allowed_actions_and_finds_bad_masks():
 
 def test_a_mask_for_actions_with_no_choices_is_refused():
     with pytest.raises(PacelineError, match="no choices to forbid"):
-        Trainer(PPO(), Told([1], action_space=Box(0, 1, (1,))))
+        Learner(PPO(), IN_OBSERVATION.observation, Box(0, 1, (1,)))
     with pytest.raises(PacelineError, match="observation's action_mask has 3 entries"):
         Learner(PPO(), IN_OBSERVATION.observation, gymnasium.spaces.Discrete(4))
+
+
+def test_looking_for_masks_does_not_come_before_a_call_to_the_environments():
+    class Levels(Counter):
+        level = 0
+
+        def reset(self, **options):
+            self.level += 1
+            return super().reset(**options)
+
+        def step(self, action):
+            return super().step(action)[0], self.level, True, False, {}
+
+    class Unready(Levels):
+        def reset(self, **options):
+            assert self.rewards == [7]
+            return super().reset(**options)
+
+    for env in (Levels, Unready):
+        trainer = Trainer(SMALL["ppo"], env, envs=1)
+        trainer.call_envs("pay", [7])
+        assert trainer.train(1).collected.returns == tuple(range(1, 17))

@@ -87,8 +87,9 @@ def test_an_own_loss_is_what_is_descended():
     ("settings", "said"),
     [
         ({"loss": lambda terms: terms.loss[:, None]}, "one number a row"),
-        ({"network": lambda space, key: lambda x: x[None]}, "one vector for one observation"),
-        ({"network": lambda space, key: None}, "must return an Equinox module"),
+        ({"network": lambda space, key: eqx.nn.Lambda(lambda x: x[None])}, "one vector for one observation"),
+        ({"network": lambda space, key: lambda x: encoder(space, key)(x)}, "must return an Equinox module"),
+        ({"loss": lambda terms: terms.loss.mean()}, "Leave out any mean"),
         ({"network": eqx.nn.Identity()}, "Pass a function that makes"),
         ({"network": "os:getcwd"}, "network must be your own function"),
         ({"optimizer": float}, "must return an Optax optimiser"),
@@ -110,6 +111,12 @@ def test_commands_take_own_parts_by_name_and_a_stored_run_cannot_name_one(capsys
     Path("run/config.json").write_text(json.dumps(config))
     assert main(["resume", "run"]) == main(["resume", "run", "--algorithm", "ppo"]) == 2
     assert capsys.readouterr().err.count("network must be your own function") == 2
+
+
+def test_a_changed_global_reaches_an_equal_algorithm():
+    ppo = replace(SMALL["ppo"], loss=lambda terms: (terms.loss, {"weight": weight}))
+    for weight in (1.0, 2.0):
+        assert Trainer(ppo, Counter).train(1).losses["weight"] == weight
 
 
 def test_the_autoregressive_example():

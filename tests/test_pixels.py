@@ -6,9 +6,11 @@ from gymnasium.spaces import Box, Dict, Discrete
 from pytest import approx
 from toys import UNIT, Screen
 
-from paceline import DQN, PPO, PacelineError, Senses, Spaces, Trainer, evaluate
+from paceline import DQN, PPO, PacelineError, Senses, Spaces, Trainer, Trajectory, evaluate
+from paceline.data.images import height_axis
 from paceline.maths.random import as_key
-from paceline.networks.convolution import _by_library, _by_patches, max_pool
+from paceline.networks.convolution import _by_library, _by_products, max_pool
+from paceline.networks.torso import flatten
 from paceline.replay.ring import Replay
 
 KEY = as_key(np.array([3, 4], np.uint32))
@@ -19,13 +21,13 @@ def policy_for(space, **settings):
     return ppo.init(Spaces(space, Discrete(3), ppo.senses), KEY).policy
 
 
-@pytest.mark.parametrize(("size", "stride"), [(8, 4), (4, 2), (3, 1)])
-def test_convolution_by_patches_equals_xlas_own_and_so_do_its_gradients(size, stride):
+@pytest.mark.parametrize(("size", "stride", "outputs"), [(8, 4, 5), (4, 2, 5), (4, 2, 13), (3, 1, 3), (3, 1, 5)])
+def test_convolution_by_products_equals_xlas_own_and_so_do_its_gradients(size, stride, outputs):
     rng = np.random.default_rng(0)
-    x, weight = rng.normal(size=(2, 19, 14, 3)).astype("f"), rng.normal(size=(size, size, 3, 5)).astype("f")
+    x, weight = rng.normal(size=(2, 19, 14, 3)).astype("f"), rng.normal(size=(size, size, 3, outputs)).astype("f")
     ours, theirs = (
         jax.value_and_grad(lambda x, weight, f=f: jnp.sin(f(x, weight, stride)).sum(), (0, 1))(x, weight)
-        for f in (_by_patches, _by_library)
+        for f in (_by_products, _by_library)
     )
     for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
         assert np.array(a) == approx(np.array(b), abs=2e-3)
@@ -92,3 +94,25 @@ def test_a_million_atari_steps_fit_in_8_gb():
     spaces = Spaces(Box(0, 255, (210, 160, 3), np.uint8), Discrete(6), Senses("atari"))
     replay = Replay.start(spaces, 8, 10_000, prioritized=True)
     assert 100 * sum(leaf.nbytes for leaf in jax.tree.leaves(replay)) < 7.2e9
+
+
+def test_next_observations_are_encoded_rightly_though_most_are_reused():
+    rng, policy = np.random.default_rng(0), policy_for(Dict(eye=Box(0, 255, (36, 36), np.uint8), x=UNIT))
+    eyes, xs = rng.integers(256, size=(2, 9, 5, 36, 36), dtype=np.uint8), rng.random((2, 9, 5, 1), "f")
+    for column, follows in ((eyes, rng.random((8, 5)) < 0.8), (xs, rng.random((8, 5)) < 0.8)):
+        column[1, :-1][follows] = column[0, 1:][follows]
+    now, later = ({"eye": eye, "x": x} for eye, x in zip(eyes, xs, strict=True))
+    ours = jax.jit(policy.latents)(policy.network, Trajectory(now, None, None, later, *[None] * 4))[1]
+    assert np.array(flatten(ours)) == approx(np.array(policy.network.embed(policy.features(flatten(later)))), abs=1e-4)
+
+
+def test_images_stay_images_through_preprocessors_and_tables_stay_tables():
+    assert policy_for(Box(0, 1, (40, 40, 3)), preprocess="grey frame_stack(2)").inputs.images == ((),)
+    space = Dict(
+        eye=Box(0, 255, (50, 50, 3)), depth=Box(0, 99, (50, 50)), joints=Box(-99, 99, (7, 3)), mode=Discrete(3)
+    )
+    policy = policy_for(space, preprocess=[lambda o: o | {"joints": o["joints"] / 2}, "resize(36, 36) clip(-5, 5)"])
+    seen = policy.spaces.view.seen.space
+    assert policy.inputs.images == (("depth",), ("eye",)) and seen["eye"] == Box(0, 255, (36, 36, 3))
+    assert seen["joints"] == Box(-5, 5, (7, 3)) and seen["mode"] == Discrete(3)
+    assert [height_axis(shape) for shape in [(17, 9, 9), (9, 9, 17), (3, 84, 84), (4, 84, 84, 3)]] == [1, 0, 1, 1]

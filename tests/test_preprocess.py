@@ -149,7 +149,7 @@ def test_action_repeat_sums_rewards_and_travels_with_the_policy():
     assert report.collected.length_mean == report.evaluation.length_mean == 2 and report.evaluation.return_mean == 7
     agent = load("run/best")
     assert Collector(Counter, agent).collect(episodes=1).episodes[0].rewards.tolist() == [3, 4]
-    assert len(play(agent, agent.wrap(agent.wrap(Counter())), 0)[0]) == 2
+    assert len(play(agent, agent.wrap(gymnasium.Wrapper(agent.wrap(Counter()))), 0)[0]) == 2
 
 
 def halved(observation):
@@ -236,3 +236,9 @@ def test_preprocessors_cannot_change_on_resume():
     assert Trainer.resume("run", Counter).config.algorithm.preprocess == (Clip(-1, 1),)
     with pytest.raises(PacelineError, match="cannot change on resume"):
         Trainer.resume("run", Counter, preprocess="clip(-2, 2)")
+
+
+def test_an_own_function_gets_exact_values():
+    stamp = np.array([2**40 + 5])
+    agent = Trainer(PPO(preprocess=lambda x: x % 8), lambda: Sampled(Box(0, 2**50, (1,), np.int64), UNIT)).agent
+    assert agent.policy.spaces.view.first_rows(stamp[None], None)["observation"].tolist() == [[5]]

@@ -3,6 +3,7 @@ import signal
 import sys
 import threading
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -274,3 +275,31 @@ def test_a_run_with_wait_for_resumes_its_episodes(caplog):
 def test_what_workers_cannot_run_is_refused(env, options, said):
     with pytest.raises(PacelineError, match=said):
         Trainer(SMALL["ppo"], env, **options)
+
+
+def test_a_crash_late_in_every_episode_stops_too():
+    class Doomed(Counter):
+        def step(self, action):
+            return die() if self.t == 600 else super().step(action)
+
+    with pytest.raises(PacelineError, match="failed 4 times"):
+        evaluate(Constant(), Doomed, 2, env_kwargs={"rewards": [1] * 700}, envs=2, workers=1)
+
+
+def test_a_call_that_needs_a_reset_is_made_again_after_a_restart():
+    class Timed(Faulty):
+        def time(self):
+            return self.t
+
+    with Trainer(SMALL["ppo"], partial(Timed, "step 20", die_once), envs=1, workers=1) as trainer:
+        trainer.train(16)
+        assert trainer.call_envs("time") == [1] and trainer.train(48).steps == 48 and Path("died").exists()
+
+
+def test_wait_for_sleeps_while_it_waits():
+    with Trainer(replace(SMALL["ppo"], rollout=3), Uneven, envs=3, workers=3, wait_for=1) as trainer:
+        group, calls = trainer._progress.copies.group, []
+        step = group.step
+        group.step = lambda *arguments: (calls.append(1), step(*arguments))[1]
+        trainer.train(270)
+    assert len(calls) < 3 * 270

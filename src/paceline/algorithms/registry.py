@@ -38,6 +38,11 @@ def algorithm_to_json(algorithm: Any) -> dict[str, Any]:
     return {"name": type(algorithm).__name__, "built_in": type(algorithm) in ALGORITHMS.values(), "settings": settings}
 
 
+def runs_own_code(algorithm: Any) -> bool:
+    described = algorithm_to_json(algorithm)
+    return not described["built_in"] or any(map(_is_object, described["settings"].values()))
+
+
 def default_settings(algorithm: Any) -> dict[str, Any]:
     """What a setting stands at in a stored run that does not name it."""
     fields = fields_of(algorithm).items()

@@ -56,6 +56,9 @@ class SharedSettings(Settings):
         """Each row's loss, which is `terms.loss` unless the user has their own, and any figures that theirs adds."""
         result = terms.loss if self.loss is None else self.loss(terms)
         losses, figures = result if isinstance(result, tuple) else (result, {})
-        if jnp.shape(losses) not in ((), terms.loss.shape):
-            raise PacelineError(f"Your loss must give one number a row, {terms.loss.shape}, not {jnp.shape(losses)}.")
+        if jnp.shape(losses) != terms.loss.shape:  # A mean of the user's would count padding, and lose weights.
+            raise PacelineError(
+                f"Your loss must give one number a row, {terms.loss.shape}, not {jnp.shape(losses)}. "
+                "Leave out any mean."
+            )
         return jax.tree.map(lambda each: jnp.broadcast_to(each, terms.loss.shape), (losses, figures))

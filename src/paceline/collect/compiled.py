@@ -11,9 +11,9 @@ import numpy as np
 
 from paceline.collect.quota import Unit, shares
 from paceline.collect.sampler import LONGEST_EPISODE, BatchMode, Sample, warn_of_endless_episode
-from paceline.collect.traced import FAULTS, Lanes, Played, Quota, Stepper
+from paceline.collect.traced import FAULTS, Lanes, Played, Quota, Stepper, env_key
 from paceline.data.layout import MisfitError, branch, field
-from paceline.data.masks import MASK
+from paceline.data.masks import LATE_MASK, MASK
 from paceline.data.recorder import row_dtype, view_columns
 from paceline.data.seeds import streams
 from paceline.data.spaces import Spaces
@@ -22,7 +22,7 @@ from paceline.envs.group import Info
 from paceline.envs.source import EnvSource
 from paceline.errors import PacelineError
 from paceline.maths.compiling import jit
-from paceline.maths.random import as_key, is_key, key_bits
+from paceline.maths.random import is_key, key_bits
 from paceline.policy.acting import PolicyActor
 
 STEPS_A_CALL = 128
@@ -35,11 +35,13 @@ class CompiledCopies:
     def __init__(self, source: EnvSource, count: int, *, keep_infos: bool) -> None:
         self.source, self.count, self.keep_infos, self.first = source, count, keep_infos, None
         self.env: CompiledEnv = source.make()
+        self.expects_no_mask = False
         self.spaces = Spaces.raw(self.env.observation_space, self.env.action_space)
 
     def offers_masks(self) -> bool:
-        result = jax.eval_shape(self.env.reset, as_key(_ANY_KEY))
-        return isinstance(result, tuple) and isinstance(result[-1], dict) and MASK in result[-1]
+        result = jax.eval_shape(self.env.reset, env_key(_ANY_KEY))
+        self.expects_no_mask = not (isinstance(result, tuple) and isinstance(result[-1], dict) and MASK in result[-1])
+        return not self.expects_no_mask
 
     def remake(self) -> None:
         """It has no state of its own to lose."""
@@ -74,7 +76,7 @@ class CompiledSampler:
             key_bits(streams(seed, f"{purpose} {use}", numbers, self.copies.count)) for use in ("act", "env", "reset")
         ]
         self.lanes = self._unused._replace(keys=np.stack(keys, 1))
-        self._episodes, self._started = np.zeros(self.copies.count, np.int64), 0
+        self._episodes, self._started = -1 - np.arange(self.copies.count), 0  # Apart, even if never numbered.
         self._episode_infos: list[list[Info]] = [[] for _ in range(self.copies.count)]
 
     def sample(self, count: int, unit: Unit = "steps") -> Sample:
@@ -86,7 +88,7 @@ class CompiledSampler:
         while (quota.left > 0).any() or (whole and unit == "steps" and not np.all(self.lanes.between)):
             with self.tracing():
                 self.lanes, quota, played = self._play(actor.leaves, self.lanes, quota, actor.structure, actor.explore)
-            self.require_sound()
+            self.require_sound(self.lanes)
             quota, played = jax.device_get((quota, played))
             steps = played.trajectory
             ended = steps.valid & (steps.terminated | steps.truncated)
@@ -101,8 +103,8 @@ class CompiledSampler:
             warn_of_endless_episode(self.copies.source.name)
         return sample._replace(rows=np.concatenate([sample.rows, *rows]))
 
-    def require_sound(self) -> None:
-        if (faults := np.asarray(self.lanes.fault))[:, 0].any():
+    def require_sound(self, lanes: Lanes) -> None:
+        if (faults := np.asarray(lanes.fault))[:, 0].any():
             step, lane, code = min((step, lane, code) for lane, (code, step) in enumerate(faults.tolist()) if code)
             raise MisfitError(
                 f"{self.copies.source.name}, copy {lane}, at step {step}: {FAULTS[code]}. Fix the environment."
@@ -162,6 +164,8 @@ class CompiledSampler:
     def _trace(self) -> None:
         with self.tracing():
             self.stepper = stepper = Stepper(self.copies.env, self.actor.spaces, self.copies.count)
+            if stepper.steps_give_masks and self.copies.expects_no_mask:
+                raise MisfitError(LATE_MASK)
 
         def play(leaves: list[Any], lanes: Lanes, quota: Quota, structure: Any, explore: bool) -> tuple[Any, ...]:
             policy = jax.tree.unflatten(structure, leaves)
@@ -214,8 +218,8 @@ class Hosted(gymnasium.Env):
 
     def __init__(self, env: CompiledEnv) -> None:
         self.observation_space, self.action_space = env.observation_space, env.action_space
-        self._reset = jax.jit(lambda bits: env.reset(as_key(bits)))
-        self._step = jax.jit(lambda bits, *rest: env.step(as_key(bits), *rest))
+        self._reset = jax.jit(lambda bits: env.reset(env_key(bits)))
+        self._step = jax.jit(lambda bits, *rest: env.step(env_key(bits), *rest))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         super().reset(seed=seed)

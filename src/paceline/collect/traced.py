@@ -15,7 +15,7 @@ from paceline.data.masks import MASK
 from paceline.data.spaces import Spaces
 from paceline.data.trajectory import Trajectory
 from paceline.envs.compiled import CompiledEnv
-from paceline.maths.random import as_key, is_key
+from paceline.maths.random import is_key
 from paceline.networks.torso import where_lanes
 from paceline.policy.acting import choose
 from paceline.policy.policy import Policy
@@ -74,10 +74,16 @@ class Stepper:
     def __init__(self, env: CompiledEnv, spaces: Spaces, count: int) -> None:
         self._env, self._spaces, self._count = env, spaces, count
         self._repeats = getattr(spaces.senses.preprocess.wrapper, "times", 1)
-        # A state often starts with whole numbers where floats will follow.
         action = spaces.actions.nest(lambda path: np.zeros((part := spaces.actions.parts[path]).shape, part.dtype))
-        key = as_key(np.zeros(2, np.uint32))
-        self._state = jax.eval_shape(lambda: self._step_once(key, self._reset_once(key)[0], action)[0])
+        key = env_key(np.zeros(2, np.uint32))
+        # A state often starts with whole numbers, which turn into floats one field at a step.
+        self._state, dtypes = jax.eval_shape(lambda: self._reset_once(key)[0]), None
+        while dtypes != (dtypes := [leaf.dtype for leaf in jax.tree.leaves(self._state)]):
+            after, *_, info = jax.eval_shape(lambda state: self._step_once(key, state, action), self._state)
+            if str(jax.tree.structure(after)) != str(jax.tree.structure(self._state)):
+                raise MisfitError("reset and step must give states of the same form")
+            self._state = jax.tree.map(_wider, self._state, after)
+        self.steps_give_masks = MASK in info
 
     def start(self, policy: Policy) -> Lanes:
         keys, zeros = np.zeros((self._count, 3, 2), np.uint32), np.zeros(self._count, np.int32)
@@ -112,7 +118,7 @@ class Stepper:
         unit, log_prob = choose(policy, distribution, lanes.keys[:, _ACT], explore, log_probs)
         action = spaces.actions.nest(lambda path: spaces.actions.parts[path].to_env(branch(unit, path), jnp))
         state, observation, reward, terminated, truncated, info = jax.vmap(self._repeat)(
-            as_key(lanes.keys[:, _STEP]), now.state, action, unit
+            env_key(lanes.keys[:, _STEP]), now.state, action, unit
         )
         truncated |= limited & (now.t + 1 >= LONGEST_EPISODE) & ~terminated
         view = spaces.view.following(now.view, observation, self._mask(info), unit, reward, _vmapped)
@@ -142,7 +148,7 @@ class Stepper:
             state, observation, info = self._reset_once(key)
             return self._typed(state), observation, info
 
-        state, observation, info = jax.vmap(one)(as_key(keys[:, _RESET]))
+        state, observation, info = jax.vmap(one)(env_key(keys[:, _RESET]))
         view, zeros = (
             self._spaces.view.first(observation, self._mask(info), _vmapped),
             jnp.zeros(self._count, jnp.int32),
@@ -195,6 +201,15 @@ class Stepper:
         if masks is None or self._spaces.senses.mask != "info":
             return None
         return jax.vmap(lambda mask: masks.pack(mask, jnp), axis_size=self._count)(info.get(MASK))
+
+
+def env_key(bits: Any) -> Array:
+    """JAX's usual kind, which all of its samplers take."""
+    return jax.random.wrap_key_data(bits, impl="threefry2x32")
+
+
+def _wider(one: Any, other: Any) -> Any:
+    return jax.ShapeDtypeStruct(one.shape, one.dtype if is_key(one) else jnp.result_type(one.dtype, other.dtype))
 
 
 def _blank(like: Any) -> Any:

@@ -58,7 +58,7 @@ def _remake_views(rows: np.ndarray, spaces: Spaces) -> None:
     """From changed observations. Masks stay as acting had them, and so do stacked frames from before this round."""
     view = spaces.view
     frames, next_frames = (
-        view.frame(spaces.observations.tree(rows[name])) for name in ("observation", "next_observation")
+        view.frame(spaces.observations.fields(rows[name])) for name in ("observation", "next_observation")
     )
     order, before = np.argsort(rows["episode"], kind="stable"), np.full(len(rows), -1)
     follows = rows["episode"][order[1:]] == rows["episode"][order[:-1]]

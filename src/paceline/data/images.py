@@ -1,16 +1,32 @@
 """Grey and resize, for batches of NumPy or JAX arrays. Axes are counted in one image, without the batch's."""
 
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Box
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # ITU-R BT.601.
 
 
 def height_axis(shape: tuple[int, ...]) -> int:
-    """Height and width are the neighbouring axes whose shorter one is longest. All others are channels."""
-    return max(range(len(shape) - 1), key=lambda axis: min(shape[axis : axis + 2]))
+    """Height and width are the neighbouring axes whose shorter one is longest, or else the squarest pair."""
+    pairs = [sorted(pair) for pair in pairwise(shape)]
+    return max(range(len(pairs)), key=lambda axis: (pairs[axis][0], -pairs[axis][1]))
+
+
+def shorter_side(shape: tuple[int, ...]) -> int:
+    return min(shape[height_axis(shape) :][:2]) if len(shape) > 1 else 0
+
+
+def looks_like_image(space: Any) -> bool:
+    """Bytes from 0 to 255 on two or more axes, or floats from 0 to 1 or 255 on three or more."""
+    if not (isinstance(space, Box) and len(space.shape) > 1 and (space.low == 0).all()):
+        return False
+    if space.dtype == np.uint8:
+        return bool((space.high == 255).all())
+    return len(space.shape) > 2 and any((space.high == top).all() for top in (1, 255))
 
 
 def colour_axis(shape: tuple[int, ...]) -> int | None:

@@ -10,6 +10,8 @@ from paceline.data.layout import MisfitError, Tree, branch
 from paceline.errors import PacelineError
 
 MASK = "action_mask"
+HOW_TO_IGNORE = "To ignore masks, set masks=False, or in an algorithm of your own Senses(mask=None)"
+LATE_MASK = f"info has an {MASK}, but had none at the first reset, so it would not be obeyed. {HOW_TO_IGNORE}"
 _NEITHER = 2  # Stands for an entry that is not 0 or 1, until an action is due.
 
 
@@ -23,7 +25,7 @@ class Masks:
         if not actions.has_choices:
             raise PacelineError(
                 f"The environment gives an {MASK}, but its actions {actions.space} have no choices to forbid. "
-                "Set masks=False to ignore it."
+                f"{HOW_TO_IGNORE}."
             )
         self.parts = {path: part for path, part in actions.parts.items() if isinstance(part, Choice)}
         counts = np.concatenate([part.counts.ravel() for part in self.parts.values()])

@@ -51,9 +51,9 @@ class Resize(Preprocessor):
 
 @dataclass(frozen=True)
 class Clip(Preprocessor):
-    """Bounds each number of a Box, other than pixels. After `Normalize`, it bounds the standardised numbers."""
+    """Bounds each number of a Box that is no image. After `Normalize`, it bounds the standardised numbers."""
 
-    APPLIES_TO = "a Box of numbers other than pixels"
+    APPLIES_TO = "a Box that is no image"
 
     low: float = -10.0
     high: float = 10.0
@@ -64,9 +64,10 @@ class Clip(Preprocessor):
             raise PacelineError(f"Clip's low must be below its high, got {self.low} and {self.high}.")
 
     def change(self, box: Box) -> Change | None:
-        if box.dtype == np.uint8:
-            return None
-        return Box(self.low, self.high, box.shape), lambda values: values.clip(self.low, self.high)
+        def clip(values: Any) -> Any:
+            return values.clip(self.low, self.high).astype(np.float32)
+
+        return Box(clip(box.low), clip(box.high)), clip
 
 
 @dataclass(frozen=True)

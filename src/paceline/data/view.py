@@ -14,10 +14,13 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from paceline.data.actions import Actions, Choice
+from paceline.data.images import looks_like_image, shorter_side
 from paceline.data.layout import Layout, Leaf, MisfitError, Path, Tree, branch, choices, compute_dtype
-from paceline.data.masks import MASK, Masks
+from paceline.data.masks import HOW_TO_IGNORE, MASK, Masks
 from paceline.data.preprocess import Clip, FrameStack, Normalize, Preprocess
 from paceline.errors import PacelineError
+
+_LEAST_MAP_SIDE = 16
 
 # Applies a function of one observation, whose results have the given layout, to a batch.
 Mapper = Callable[[Callable[[Tree], Tree], Layout, Layout, Tree], Tree]
@@ -44,7 +47,7 @@ class Senses:
 
 
 def _one_by_one(function: Callable[[Tree], Tree], before: Layout, after: Layout, batch: Tree) -> Tree:
-    return after.tree(after.stack([function(before.unpack(row)) for row in before.from_tree(batch)]))
+    return after.fields(after.stack([function(before.unpack(row)) for row in before.from_tree(batch)]))
 
 
 class View:
@@ -63,6 +66,7 @@ class View:
         self._stages: list[Callable[[Tree, Mapper], Tree]] = []
         if self.masks and senses.mask == "observation":
             self._take_out_mask(self.masks)
+        self.images = _images_in(self.frames)
         for index, step in enumerate(steps):
             if isinstance(step, Clip) and Preprocess(steps[:index]).find(Normalize):
                 self.normalized_bounds = step.low, step.high
@@ -105,10 +109,10 @@ class View:
 
     def first_rows(self, observations: np.ndarray, masks: Any) -> np.ndarray:
         """`first`, between arrays of rows."""
-        return self.layout.from_tree(self.first(self._observations.tree(observations), masks))
+        return self.layout.from_tree(self.first(self._observations.fields(observations), masks))
 
     def following_rows(self, before: np.ndarray, observations: np.ndarray, masks: Any, unit: Any, reward: Any) -> Any:
-        trees = self.layout.fields(before), self._observations.tree(observations), masks, self._actions.fields(unit)
+        trees = self.layout.fields(before), self._observations.fields(observations), masks, self._actions.fields(unit)
         return self.layout.from_tree(self.following(*trees, reward))
 
     def frame(self, observation: Tree, each: Mapper = _one_by_one) -> Tree:
@@ -151,7 +155,7 @@ class View:
         try:
             masks.require_size(sum(math.prod(leaf.shape or ()) for path, leaf in self.frames.leaves if path[0] == MASK))
         except MisfitError as error:
-            raise PacelineError(f"The observation's {error}. Fix its space, or set masks=False to ignore it.") from None
+            raise PacelineError(f"The observation's {error}. {HOW_TO_IGNORE}.") from None
         space: Any = self.frames.space
         if rest := {key: part for key, part in space.spaces.items() if key != MASK}:
             self.frames = Layout(Dict(rest), "observation")
@@ -159,10 +163,13 @@ class View:
 
     def _add_change(self, step: Any) -> None:
         before = self.frames
-        found = {path: step.change(_computed(leaf)) for path, leaf in before.leaves if isinstance(leaf, Box)}
-        changes = {path: change for path, change in found.items() if change}
-        if pixels := {path: change for path, change in changes.items() if change[0].dtype == np.uint8}:
-            changes = pixels  # Beside pixels, a table of floats is not taken for an image.
+        boxes = {path: leaf for path, leaf in before.leaves if isinstance(leaf, Box)}
+        large = {path for path, box in boxes.items() if shorter_side(box.shape) >= _LEAST_MAP_SIDE}
+        # Beside an image, a depth map is resized too, and a small table is not.
+        wanted = boxes.keys() - self.images if isinstance(step, Clip) else self.images | large or boxes.keys()
+        changes = {path: change for path in wanted if (change := step.change(_computed(boxes[path])))}
+        if not isinstance(step, Clip):
+            self.images |= changes.keys()
         if not changes:
             raise PacelineError(f"{step} needs {step.APPLIES_TO}, and the observation {before.space} has none.")
         self.frames = Layout(_rebuilt(before, lambda path, leaf: changes.get(path, (leaf,))[0]), "observation")
@@ -176,8 +183,23 @@ class View:
         before = self.frames
         example = before.nest(lambda path: _example(dict(before.leaves)[path]))
         with np.errstate(all="ignore"):
-            self.frames = after = Layout(_space_of(function(example)), "preprocessed observation")
+            result = function(example)
+        shaped = Layout(_space_of(result), "preprocessed observation")
+        # A part that the function only passes on keeps its space, so that a choice is still one-hot.
+        sources = {id(branch(example, path)): (path, leaf) for path, leaf in before.leaves}
+        untouched = {
+            id(branch(example, path))
+            for path, leaf in before.leaves
+            if np.array_equal(branch(example, path), _example(leaf))
+        }
+        kept = {path: sources[key] for path, _ in shaped.leaves if (key := id(branch(result, path))) in untouched}
+        self.frames = after = Layout(_rebuilt(shaped, lambda path, leaf: kept.get(path, (path, leaf))[1]), shaped.name)
+        self.images = _images_in(after) | {path for path, (source, _) in kept.items() if source in self.images}
         self._stages.append(lambda observation, each: each(function, before, after, observation))
+
+
+def _images_in(layout: Layout) -> set[Path]:
+    return {path for path, leaf in layout.leaves if looks_like_image(leaf)}
 
 
 def _rebuilt(layout: Layout, new_leaf: Callable[[Path, Leaf], Space]) -> Space:
@@ -198,8 +220,9 @@ def _space_of(value: Any) -> Space:
 
 
 def _example(leaf: Leaf) -> Any:
-    values = np.clip(0, leaf.low, leaf.high) if isinstance(leaf, Box) else choices(leaf)[0]
-    return np.asarray(values, leaf.dtype)[()]
+    """Not zeros, which a function that works in place would seem to have left alone."""
+    values = np.clip(113.7, leaf.low, leaf.high) if isinstance(leaf, Box) else sum(choices(leaf)) - 1
+    return np.asarray(values).astype(leaf.dtype)[()]
 
 
 def _computed(box: Box) -> Box:

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium import Space
+from gymnasium import Env, Space
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
+from gymnasium.vector import VectorEnv
 
 from paceline.errors import PacelineError, how_to_install, refuse_unknown, suggest
 
@@ -79,7 +80,7 @@ class Gymnax(CompiledEnv):
 def is_gymnax(env: Any) -> bool:
     """Whether it is a gymnax environment, or the pair of one and its parameters."""
     env = env[0] if isinstance(env, tuple) and len(env) == 2 else env
-    return not isinstance(env, type) and hasattr(env, "default_params")
+    return not isinstance(env, type | Env | VectorEnv | CompiledEnv) and hasattr(env, "default_params")
 
 
 def _space(space: Any) -> Space:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from paceline.data.layout import MisfitError
-from paceline.data.masks import MASK, Masks
+from paceline.data.masks import LATE_MASK, Masks
 from paceline.data.seeds import stream
 from paceline.envs.group import Begun, Group, Steps
 from paceline.envs.history import History, Start
@@ -94,8 +94,13 @@ class Copies:
 
     def offers_masks(self) -> bool:
         """Whether `info` has a mask. That takes the first resets, whose results are kept for `reset`."""
-        while not self._early:
-            self._early = {each.lane: each for each in self._reset(range(self.count), None)}
+        try:
+            while not self._early:
+                self._early = {each.lane: each for each in self._reset(range(self.count), None)}
+        except PacelineError:
+            raise
+        except Exception:
+            self.remake()  # It may need `call_envs` first. If not, the real first reset raises this again.
         self._expects_no_mask = all(each.mask is None for each in self._early.values())
         return not self._expects_no_mask
 
@@ -113,7 +118,8 @@ class Copies:
         return begun
 
     def step(self, lanes: Sequence[int], actions: np.ndarray, wait_for: int | None = None) -> Steps:
-        self.history.stepping(lanes, actions)
+        if lanes:
+            self.history.stepping(lanes, actions)
         steps = self._blaming("at step {}", self.group.step, lanes, actions, wait_for)
         if self.group.lost:
             self._recover()
@@ -127,6 +133,8 @@ class Copies:
 
     def call(self, method: str, args: tuple) -> list[Any]:
         """Calls a method of every copy, now and whenever one is made again."""
+        if self._early and not any(self.history.taken):
+            self.remake()  # As if the first resets had waited for this call.
         self._recover()
         results = self.call_some(range(self.count), method, args)
         while lost := sorted(self.group.lost):
@@ -134,7 +142,7 @@ class Copies:
             for lane, result in zip(lost, self.call_some(lost, method, args), strict=True):
                 results[lane] = result
         self.history.called(method, copy.deepcopy(args))
-        self._early = {}  # The first episodes must start after the call.
+        self._early = {}
         return results
 
     def call_some(self, lanes: Sequence[int], method: str, args: tuple) -> list[Any]:
@@ -184,13 +192,17 @@ class Copies:
                 return
             self.unseeded.update(lanes)
             self._early = {lane: each for lane, each in self._early.items() if lane not in lanes}
+            if self.history.calls:  # They may need what a reset makes.
+                self._blaming(
+                    "at the reset after step {}", self.group.reset, {lane: self.seeds[lane] for lane in lanes}
+                )
             for call in self.history.calls:
                 self.call_some([lane for lane in lanes if lane not in self.group.lost], *call)
 
     def _packed(self, lane: int, mask: Any, when: str) -> Any:
         try:
             if mask is not None and self._expects_no_mask:
-                raise MisfitError(f"info has an {MASK}, but had none at the first reset, so it would not be obeyed")
+                raise MisfitError(LATE_MASK)
             return self.masks.pack(mask) if self.masks else None
         except MisfitError as error:
             raise self.locate(error, lane, when) from None

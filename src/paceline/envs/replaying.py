@@ -63,7 +63,7 @@ def _prepare(copies: Copies, starts: list[Start], skipped: list[bool]) -> list[l
     """Takes each copy to just before its episode's reset. Gives its calls still to come, each with its step."""
     calls, waiting = copies.history.calls, []
     # Environments may draw things once, at their seeded reset.
-    seeds = {lane: copies.seeds[lane] for lane, start in enumerate(starts) if start.generator}
+    seeds = {lane: copies.seeds[lane] for lane, start in enumerate(starts) if start.taken or skipped[lane]}
     copies.group.reset(seeds)
     for lane, start in enumerate(starts):
         earlier = len(calls) - len(start.calls)

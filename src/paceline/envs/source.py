@@ -84,7 +84,7 @@ class EnvSource:
         if kind != "single" and wrapper and (kind == "vector" or isinstance(wrapper, AtariFrames)):
             raise PacelineError(f"{wrapper} cannot wrap the {kind} environment {self.name}. Pass single environments.")
         if kind == "compiled":
-            return copy.deepcopy(env) if self.ready_made else env  # `call_envs` must change only the run's own.
+            return copy.deepcopy(env) if env is self.env else env  # `call_envs` must change only the run's own.
         return env if kind == "vector" else wrap(env, self.senses)  # type: ignore[arg-type]
 
     def make_single(self) -> gymnasium.Env:

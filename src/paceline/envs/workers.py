@@ -20,8 +20,9 @@ from paceline.envs.source import EnvSource
 from paceline.envs.worker import share
 from paceline.errors import PacelineError, log
 
-# A worker that fails this often, with fewer steps than this between failures, stops the run.
-MOST_FAILURES, HEALTHY_STEPS = 4, 1_000
+# This many failures in a row stop the run. The count starts again once a worker has taken `HEALTHY_STEPS` and ended
+# an episode, or has taken `ENDLESS_STEPS` in each copy.
+MOST_FAILURES, HEALTHY_STEPS, ENDLESS_STEPS = 4, 1_000, 100_000
 STARTING_SECONDS = 120  # Imports are slow, so a short timeout does not apply to a start.
 
 
@@ -34,7 +35,12 @@ class Worker:
     heard: float = 0.0  # When it last replied, or was given work while idle.
     starting: bool = False
     steps: int = 0  # Since it started.
+    ended_episode: bool = False
     failures: int = 0
+
+    @property
+    def was_healthy(self) -> bool:
+        return self.steps >= (HEALTHY_STEPS if self.ended_episode else ENDLESS_STEPS * len(self.lanes))
 
 
 class Workers:
@@ -81,7 +87,8 @@ class Workers:
             self._actions[slice(None) if len(lanes) == self._count else lanes] = actions
         for worker, own in self._by_worker(lanes):
             self._send(worker, "step", own, wait_for is not None, replies=1 if wait_for is None else len(own))
-        self._wait(None if wait_for is None else lambda: len(self._stepped) + len(self._begun) >= wait_for)
+        enough = len(self._begun) + (wait_for or 0)  # Starts that came earlier were not wanted yet.
+        self._wait(None if wait_for is None else lambda: len(self._stepped) + len(self._begun) >= enough)
         columns: Any = [], [], [], [], []
         (done, rewards, terminated, truncated, infos), masks = columns, dict[int, Any]()
         for reply in sorted(self._stepped, key=lambda reply: reply[0][0]):
@@ -136,7 +143,8 @@ class Workers:
     def _start(self, worker: Worker) -> Process:
         if not self._finalizer.alive:
             raise PacelineError(f"The workers of {self._name} are closed.")
-        worker.process, worker.starting, worker.steps = Process(self._memory.fileno()), True, 0
+        worker.process, worker.starting = Process(self._memory.fileno()), True
+        worker.steps, worker.ended_episode = 0, False
         self._listening[descriptor := worker.process.replies.fileno()] = worker
         self._poll.register(descriptor, select.POLLIN)
         self._send(worker, "make", self._packed, worker.lanes, self._keep_infos)
@@ -187,6 +195,7 @@ class Workers:
         if name == "step":
             self._stepped.append(reply)
             worker.steps += len(reply[0])
+            worker.ended_episode = worker.ended_episode or any(reply[2] + reply[3])
         elif name == "reset":
             for lane, *rest in reply:
                 self._resetting.remove(lane)
@@ -205,13 +214,13 @@ class Workers:
     def _restart(self, worker: Worker, *, hung: bool) -> None:
         seconds = self._deadline(worker) - worker.heard
         (ending,) = self._stop([worker], 0 if hung else 1)
-        worker.failures = 1 if worker.steps >= HEALTHY_STEPS else worker.failures + 1
+        worker.failures = 1 if worker.was_healthy else worker.failures + 1
         what = f"gave no answer in {seconds:g} s (worker_timeout)" if hung else ending
         what = f"Worker {worker.number} of {self._name}, with copies {worker.lanes[0]} to {worker.lanes[-1]}, {what}"
         if worker.failures >= MOST_FAILURES:
             self.culprit, worker.failures = None, 0
             raise PacelineError(
-                f"{what}. It has failed {MOST_FAILURES} times in quick succession, so the run stops. "
+                f"{what}. It has failed {MOST_FAILURES} times in a row, so the run stops. "
                 "Look at what the environment printed, or try it with workers=0."
             )
         log.warning(f"{what}. It was restarted, and its episodes were cut as truncated.")

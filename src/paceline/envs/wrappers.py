@@ -15,12 +15,16 @@ from paceline.errors import PacelineError
 
 
 def wrap(env: gymnasium.Env, senses: Senses) -> gymnasium.Env:
-    """An environment that already has the wrapper on top is left as it is."""
-    if (settings := senses.preprocess.wrapper) is None or (
-        isinstance(env, Repeating | Atari) and env.settings == settings
-    ):
+    """An environment that already has the wrapper is left as it is."""
+    if (settings := senses.preprocess.wrapper) is None or _has(env, settings):
         return env
     return Atari(env, settings) if isinstance(settings, AtariFrames) else Repeating(env, settings, bool(senses.mask))
+
+
+def _has(env: Any, settings: ActionRepeat | AtariFrames) -> bool:
+    if isinstance(env, Repeating | Atari) and env.settings == settings:
+        return True
+    return isinstance(env, gymnasium.Wrapper) and _has(env.env, settings)
 
 
 class Repeating(gymnasium.Wrapper):

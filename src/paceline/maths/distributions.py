@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from paceline.data.layout import Tree
+from paceline.data.masks import HOW_TO_IGNORE
 from paceline.errors import PacelineError, name_of
 
 PerRow = Float[Array, " batch"]
@@ -172,7 +173,7 @@ def restrict(distribution: Any, allowed: Tree) -> Any:
     if not hasattr(distribution, "masked"):
         raise PacelineError(
             f"The environment gives action masks, so {name_of(distribution)} needs a method masked(allowed). "
-            "Add it, or set masks=False."
+            f"{HOW_TO_IGNORE}."
         )
     return distribution.masked(allowed)
 

@@ -1,5 +1,6 @@
 """Convolution and pooling over `[batch, height, width, channel]`."""
 
+import functools
 import math
 from typing import Any
 
@@ -34,7 +35,7 @@ class Convolution(eqx.Module):
     def __call__(self, x: Array, scale: float = 1.0) -> Array:
         """Convolves `scale * x`."""
         x = jnp.pad(x, ((0, 0), *[(self.padding, self.padding)] * 2, (0, 0))) if self.padding else x
-        convolve = _by_patches if jax.default_backend() == "cpu" else _by_library
+        convolve = _by_products if jax.default_backend() == "cpu" else _by_library
         return convolve(x, self.weight * scale, self.stride) + self.bias
 
 
@@ -52,14 +53,51 @@ def _by_library(x: Array, weight: Array, stride: int) -> Array:
     )
 
 
-def _by_patches(x: Array, weight: Array, stride: int) -> Array:
-    """One matrix product. In a loop on a CPU, the gradient of XLA's own convolution is twenty times slower."""
+def _by_products(x: Array, weight: Array, stride: int) -> Array:
+    """As matrix products. In a loop on a CPU, the gradient of XLA's own convolution is over twenty times slower."""
     batch, height, width, channels = x.shape
     size, height, width = len(weight) // stride, height // stride, width // stride
     # Each stride × stride block becomes one deep pixel, which leaves a smaller kernel with a stride of 1.
     x = x[:, : height * stride, : width * stride].reshape(batch, height, stride, width, stride * channels)
     x = x.swapaxes(2, 3).reshape(batch, height, width, -1)
-    weight = weight.reshape(size, stride, size, stride * channels, -1).swapaxes(1, 2).reshape(-1, weight.shape[-1])
-    height, width = height - size + 1, width - size + 1
-    patches = jnp.concatenate([x[:, i : i + height, j : j + width] for i in range(size) for j in range(size)], -1)
-    return (patches.reshape(-1, len(weight)).astype(jnp.float32) @ weight).reshape(batch, height, width, -1)
+    weight = (
+        weight.reshape(size, stride, size, stride * channels, -1).swapaxes(1, 2).reshape(size, size, x.shape[3], -1)
+    )
+    # Copying costs as much as multiplying, so it is the narrower side that is spread over the kernel's places.
+    if weight.shape[2] < weight.shape[3]:
+        return _product(_patches(x, size), weight.reshape(-1, weight.shape[3]))
+    return _by_shifts(x, weight)
+
+
+@jax.custom_vjp
+def _by_shifts(x: Array, weight: Array) -> Array:
+    """Every pixel times the whole kernel, and then the sum of the results, each shifted to its place."""
+    size, _, inputs, outputs = weight.shape
+    each = _product(x, weight.transpose(2, 0, 1, 3).reshape(inputs, -1)).reshape(*x.shape[:3], size, size, outputs)
+    height, width = x.shape[1] - size + 1, x.shape[2] - size + 1
+    shifted = [each[:, i : i + height, j : j + width, i, j] for i in range(size) for j in range(size)]
+    return functools.reduce(jnp.add, shifted)
+
+
+def _gradients(given: tuple[Array, Array], slope: Array) -> tuple[Array | None, Array]:
+    """Both come from the same patches of the output's gradient, with the kernel turned round."""
+    (x, weight), margin = given, [(len(given[1]) - 1,) * 2] * 2
+    size, _, inputs, outputs = weight.shape
+    # The barriers make XLA lay these out once, in the form that its products are quick with.
+    patches = _patches(jax.lax.optimization_barrier(jnp.pad(slope, ((0, 0), *margin, (0, 0)))), size)
+    turned = jax.lax.optimization_barrier(weight[::-1, ::-1].swapaxes(2, 3).reshape(-1, inputs))
+    by_weight = x.reshape(-1, inputs).astype(jnp.float32).T @ patches.reshape(-1, len(turned))
+    by_weight = by_weight.reshape(inputs, size, size, outputs).transpose(1, 2, 0, 3)[::-1, ::-1]
+    return None if x.dtype == np.uint8 else _product(patches, turned), by_weight
+
+
+_by_shifts.defvjp(lambda x, weight: (_by_shifts(x, weight), (x, weight)), _gradients)
+
+
+def _patches(x: Array, size: int) -> Array:
+    across = jnp.concatenate([x[:, :, j : j + x.shape[2] - size + 1] for j in range(size)], -1)
+    return jnp.concatenate([across[:, i : i + x.shape[1] - size + 1] for i in range(size)], -1)
+
+
+def _product(x: Array, matrix: Array) -> Array:
+    return (x.reshape(-1, len(matrix)).astype(jnp.float32) @ matrix).reshape(*x.shape[:3], -1)

@@ -11,18 +11,17 @@ from gymnasium.spaces import Box
 from jax.nn import relu
 from jaxtyping import Array, Float
 
-from paceline.data.images import height_axis
+from paceline.data.images import height_axis, shorter_side
 from paceline.data.layout import Path
 from paceline.data.spaces import Spaces
 from paceline.errors import PacelineError
 from paceline.networks.convolution import Convolution, max_pool
-from paceline.networks.features import is_pixels
 from paceline.networks.mlp import Dense
 
 Encoder = Literal["nature", "impala", "flat"]
 
 SMALLEST_IMAGE = 36  # The Nature encoder's kernels need this many pixels each way.
-CPU_PIECE = 16  # Images that are convolved at a time, so that their patches stay in the cache.
+CPU_PIECE = 16  # Images that are convolved at a time, so that what is made of them stays in the cache.
 
 
 class Nature(eqx.Module):
@@ -93,11 +92,7 @@ class ImageEncoder(eqx.Module):
         if count <= CPU_PIECE or jax.default_backend() != "cpu":
             return relu(self.dense(self._convolve(images)))
         pieces = jnp.pad(images, ((0, -count % CPU_PIECE), *[(0, 0)] * (images.ndim - 1)))
-        # Patches are far larger than images, so the gradient makes them again instead of keeping them.
-        convolve = jax.checkpoint(
-            lambda piece: self._convolve(piece), prevent_cse=False, policy=jax.checkpoint_policies.dots_saveable
-        )
-        convolved = jax.lax.map(convolve, pieces.reshape(-1, CPU_PIECE, *images.shape[1:]))
+        convolved = jax.lax.map(lambda piece: self._convolve(piece), pieces.reshape(-1, CPU_PIECE, *images.shape[1:]))
         return relu(self.dense(convolved.reshape(len(pieces), -1)[:count]))
 
     def _convolve(self, images: Array) -> Array:
@@ -107,15 +102,10 @@ class ImageEncoder(eqx.Module):
 
 def find_images(spaces: Spaces, *, surely: bool) -> tuple[Path, ...]:
     """The parts of an observation that can be convolved; if `surely`, only those that are large and plainly images."""
-
-    def is_image(leaf: Any) -> bool:
-        if not (isinstance(leaf, Box) and len(leaf.shape) > 1):
-            return False
-        axis = height_axis(leaf.shape)
-        in_range = (leaf.low == 0).all() and ((leaf.high == 1).all() or (leaf.high == 255).all())
-        looks_so = is_pixels(leaf) or (in_range and len(leaf.shape) > 2)
-        if surely:
-            return bool(looks_so) and min(leaf.shape[axis : axis + 2]) >= SMALLEST_IMAGE
-        return bool(looks_so) or len(leaf.shape) > 2 or len(spaces.view.frames.leaves) == 1
-
-    return tuple(path for path, leaf in spaces.view.frames.leaves if is_image(leaf))
+    view = spaces.view
+    shapes = {path: leaf.shape for path, leaf in view.frames.leaves if isinstance(leaf, Box) and len(leaf.shape) > 1}
+    if surely:
+        return tuple(path for path in shapes if path in view.images and shorter_side(shapes[path]) >= SMALLEST_IMAGE)
+    return tuple(
+        path for path in shapes if path in view.images or len(shapes[path]) > 2 or len(view.frames.leaves) == 1
+    )

@@ -15,6 +15,7 @@ def own_module(make: Any, *arguments: Any, rng: np.random.Generator) -> Any:
         raise PacelineError(
             f"Pass a function that makes your {name_of(make)}, so that the run's seed sets its weights."
         )
-    if not callable(module := make(*arguments, jax.random.key(rng.integers(2**31)))):
+    # Weights in a closure would be neither learned nor saved.
+    if not isinstance(module := make(*arguments, jax.random.key(rng.integers(2**31))), eqx.Module):
         raise PacelineError(f"{name_of(make)} must return an Equinox module, but returned {module!r:.80}.")
     return module

@@ -40,7 +40,7 @@ class Packed:
         placed, structure = jax.tree.flatten_with_path(weights)
         named = {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in placed}
         leaves, fixed_structure = jax.tree.flatten(fixed)
-        if any(map(eqx.is_array, leaves)):
+        if any(isinstance(leaf, np.ndarray | jax.Array) for leaf in leaves):
             raise PacelineError("A network's arrays must be floats, to be learned and saved. Hold others as tuples.")
         shapes = tuple((name, array.shape) for name, array in named.items())
         return cls.from_named(Packing(structure, shapes, (fixed_structure, tuple(leaves))), named)

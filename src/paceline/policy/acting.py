@@ -71,6 +71,10 @@ def choose(policy: Policy, distribution: Any, keys: Any, explore: bool, log_prob
     return action, policy.log_prob(distribution, action) if log_probs else None
 
 
+def forget_compiled() -> None:
+    _compiled.cache_clear()
+
+
 @lru_cache(maxsize=128)
 def _compiled(structure: Any, explore: bool, log_probs: bool, size: Size) -> Callable[..., Any]:
     """Takes the policy as a flat list, which costs far less to pass at every step than its pytree."""

@@ -15,9 +15,10 @@ from paceline.data.trajectory import Trajectory
 from paceline.maths import Distribution, Mixture, Moments
 from paceline.maths.distributions import restrict
 from paceline.networks.actors import uniform
+from paceline.networks.encoders import CPU_PIECE
 from paceline.networks.features import Features, Inputs
 from paceline.networks.packed import Packed, with_vector
-from paceline.networks.torso import Carry, Layered, for_lanes, over_rows
+from paceline.networks.torso import Carry, Layered, flatten, for_lanes, over_rows
 
 
 @jax.tree_util.register_dataclass
@@ -90,7 +91,10 @@ class Policy:
         """
         now, later = (over_rows(self.features, views) for views in (rows.observation, rows.next_observation))
         if not self.remembers:
-            return over_rows(network.embed, now), over_rows(network.embed, later)
+            embedded = over_rows(network.embed, now)
+            if not Features.of(now).images:
+                return embedded, over_rows(network.embed, later)
+            return embedded, with_vector(later, _reusing(network, now, Features.of(embedded).vector, later))
         torso, (vectors, _, after) = network.torso, self.unroll(network, rows)
         next_vectors = over_rows(
             lambda each, carry: torso.remember(torso.encode(Features.of(each)), carry)[0], later, after
@@ -128,3 +132,17 @@ class Policy:
         if self.epsilon is not None:
             arrays["epsilon"] = self.epsilon
         return {name: np.array(array) for name, array in arrays.items()}
+
+
+def _reusing(network: Packed, now: Features, vectors: Array, later: Features) -> Array:
+    """The vectors of `later`, with no gradient. Nearly all are the following row's, and images are costly to encode."""
+    network, known = jax.lax.stop_gradient((network, flatten(jnp.roll(vectors, -1, axis=0))))
+    same = [(a[:-1] == b[1:]).all(range(2, a.ndim)) for a, b in zip(*map(jax.tree.leaves, (later, now)), strict=True)]
+    new, rows = jnp.pad(~jnp.stack(same).all(0), ((0, 1), (0, 0)), constant_values=True).ravel(), flatten(later)
+    order = jnp.pad(jnp.argsort(~new), (0, CPU_PIECE), "edge")
+
+    def fill(number: Array, known: Array) -> Array:
+        some = jax.lax.dynamic_slice(order, [number * CPU_PIECE], [CPU_PIECE])
+        return known.at[some].set(network.torso.encode(jax.tree.map(lambda column: column[some], rows)))
+
+    return jax.lax.fori_loop(0, -(-new.sum() // CPU_PIECE), fill, known).reshape(vectors.shape)

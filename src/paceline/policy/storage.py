@@ -57,9 +57,16 @@ def _spaces(path: Path, stored: dict[str, Any], preprocess: Preprocess) -> Space
     steps, functions = Spaces.stored_senses(stored)["preprocess"], [step for step in preprocess if callable(step)]
     if len(names := [step["object"] for step in steps if not isinstance(step, str)]) > len(functions):
         raise _needed(path, f"preprocessor, {names[len(functions)]}", "preprocess=[function]")
-    spaces = Spaces.from_json(stored, functions)
-    if len(names) < len(functions) or (len(functions) < len(preprocess) and preprocess != spaces.senses.preprocess):
-        raise PacelineError(f"{path} was trained with the preprocessors {steps}, and cannot take others.")
+    spaces, given = Spaces.from_json(stored, functions), list(map(name_of, functions))
+    reordered = given != names and sorted(given) == sorted(names)
+    if (
+        reordered
+        or len(names) < len(functions)
+        or (len(functions) < len(preprocess) and preprocess != spaces.senses.preprocess)
+    ):
+        raise PacelineError(
+            f"{path} was trained with the preprocessors {steps}, and cannot take others, nor in another order."
+        )
     return spaces
 
 

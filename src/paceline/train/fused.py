@@ -45,12 +45,16 @@ class Fused:
             self._compiled = {key: _compile(learning, sampler.stepper, together=len(runs) > 1)}
         plan = np.zeros((room, 3), np.float32)
         plan[:rounds] = learning.plan(rounds)
+        warm = plan[0, 2] > 0
+        rounds = int(plan[:, 2].sum()) if warm else rounds  # Warm-up's pace says nothing of learning's.
         states = [(learning.leaves, sampler.lanes) for learning, sampler in runs]
         with sampler.tracing():
             result: Any = self._compiled[key](states if len(runs) > 1 else states[0], plan, np.int32(rounds))
         outcomes = result if len(runs) > 1 else [result]
         outcomes[0].episodes.block_until_ready()
         self._affordable = max(min(int(rounds * SECONDS_A_CALL / (time.perf_counter() - started)), 4 * rounds), 1)
+        if warm and plan[rounds - 1, 0] >= learning.needs.replayed.warmup:
+            self._affordable = 1
         return outcomes, rounds
 
 

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from paceline.algorithms.registry import runs_own_code
 from paceline.data.recorder import row_dtype
 from paceline.data.seeds import stream
 from paceline.data.spaces import Spaces
@@ -17,7 +18,7 @@ from paceline.data.stats import FrozenDict
 from paceline.data.trajectory import Trajectory, arrange, to_trajectory
 from paceline.errors import PacelineError
 from paceline.maths.compiling import Size, jit, size_of
-from paceline.policy.acting import PolicyActor
+from paceline.policy.acting import PolicyActor, forget_compiled
 from paceline.policy.agent import Agent
 from paceline.policy.policy import Policy
 from paceline.train.update import begin, learn
@@ -49,6 +50,9 @@ class Learning:
         if self.needs.replayed and self.policy.remembers:
             rows *= self.needs.replayed.length
         self.size = size_of(self.policy.network.work, rows)
+        if runs_own_code(algorithm):  # It may read a global that has changed since an equal one was compiled.
+            _compiled.cache_clear()
+            forget_compiled()
         self._learn = _compiled(algorithm, self.structure, self.size)
         self.actor = PolicyActor(self.policy, lanes, explore=True, log_probs=log_probs)
         self._set_acting_policy()
@@ -86,12 +90,16 @@ class Learning:
         warmup = self.needs.replayed.warmup if self.needs.replayed else 0
         return [(at + self.round_steps, self.updates_between(at, at + self.round_steps), at < warmup) for at in starts]
 
+    def require_finite(self, figures: Any, rounds: int) -> None:
+        """Of planned rounds that were run elsewhere."""
+        ((names, table),) = figures.items()
+        for number, row in enumerate(np.asarray(table)[:rounds].tolist(), 1):
+            _require_finite(names, row, self.steps + number * self.round_steps)
+
     def take_rounds(self, leaves: list[Any], policy_leaves: list[Any], figures: Any, rounds: int) -> list[tuple]:
         """From planned rounds that were run elsewhere. Gives the steps, updates and losses after each."""
         ((names, table),) = figures.items()
         rows, plan, results = np.asarray(table)[:rounds].tolist(), self.plan(rounds), []
-        for row, (steps, _, _) in zip(rows, plan, strict=True):
-            _require_finite(names, row, steps)
         for row, (steps, updates, _) in zip(rows, plan, strict=True):
             self.owed, self._made, self._totals = updates, 0, {}
             self._count(names, row, updates)

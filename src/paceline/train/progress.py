@@ -55,7 +55,9 @@ class Progress:
                     copies, learning.actor, config.batch_mode, length, keep_rows=True, keep_raw=watched
                 )
                 self.sampler.seed(config.seed, "train")
-                self._fused = None if watched or config.batch_mode == "complete_episodes" else Fused()
+                replayed = learning.needs.replayed
+                long = replayed and replayed.updates_per_step * learning.round_steps > MOST_UPDATES_A_CALL
+                self._fused = None if watched or long or config.batch_mode == "complete_episodes" else Fused()
             self.evaluator = config.evaluation and Evaluator(
                 config.evaluation, copies, placement, learning.policy, config.seed
             )
@@ -80,10 +82,7 @@ class Progress:
     def run_round(self, signals: Signals, until: int = 0) -> None:
         """Collect, transform, store, update. A compiled environment may run more rounds, towards the step `until`."""
         started, sampler, learning, hooks = time.perf_counter(), self.sampler, self.learning, self.hooks
-        if (
-            self._fused
-            and learning.updates_between(learning.steps, learning.steps + learning.round_steps) <= MOST_UPDATES_A_CALL
-        ):
+        if self._fused:
             self.run_fused([self], self._fused, until)
             return
         mark = sampler.mark()
@@ -108,14 +107,18 @@ class Progress:
         """Rounds of this run and of others like it, at least one and never past the next evaluation."""
         started, steps = time.perf_counter(), self.learning.steps
         until = min(until, self.evaluator.next_due(steps)) if self.evaluator else until
-        for run in runs:
-            run.whole = False
+        self.whole = len(runs) > 1  # A run alone is updated in place.
         wanted = max(-((steps - until) // self.learning.round_steps), 1)
         outcomes, rounds = fused.run([(run.learning, run.sampler) for run in runs], wanted)
         seconds = (time.perf_counter() - started) / rounds
         for run, outcome in zip(runs, outcomes, strict=True):
+            try:
+                run.sampler.require_sound(outcome.lanes)
+                run.learning.require_finite(outcome.figures, rounds)
+            except PacelineError as error:
+                raise PacelineError(f"Seed {run.config.seed}: {error}" if len(runs) > 1 else str(error)) from None
+        for run, outcome in zip(runs, outcomes, strict=True):
             run.sampler.lanes = outcome.lanes
-            run.sampler.require_sound()
             learned, before = (
                 run.learning.take_rounds(outcome.leaves, outcome.policy_leaves, outcome.figures, rounds),
                 run.report.seconds,
@@ -212,7 +215,7 @@ class Progress:
         if stored:
             had = Spaces.stored_senses(stored["policy"]["spaces"])
             return raw.sensing(senses, mask=senses.mask and had["mask"], images=had["images"])
-        unplaced = senses.mask == "auto" and not senses.located(raw.observation).mask
+        unplaced = senses.mask == "auto" and raw.actions.has_choices and not senses.located(raw.observation).mask
         return raw.sensing(senses.located(raw.observation, in_info=unplaced and self.copies.offers_masks()))
 
     def _score(self, stats: Stats) -> None:
