@@ -25,9 +25,14 @@ class EvenQuota:
         # Steps that all copies take together, and that finish no share, are only counted here.
         self._together, self._least = 0, self._left[-1] if unit == "steps" else 0
 
+    @property
+    def going_on(self) -> bool:
+        """Whether every copy is sure to take another step after its next."""
+        return self._together + 1 < self._least
+
     def count(self, stepped: Sequence[int], ended: Collection[int]) -> None:
         left = self._left
-        if len(stepped) == len(left) and self._together + 1 < self._least:
+        if len(stepped) == len(left) and self.going_on:
             self._together += 1
             return
         self._least, counted = 0, stepped if self._unit == "steps" else ended
@@ -39,6 +44,8 @@ class EvenQuota:
 
 class PooledQuota:
     """Steps count whichever copy takes them."""
+
+    going_on = False
 
     def __init__(self, lanes: list[int], count: int) -> None:
         self.active, self.room = lanes, count

@@ -83,7 +83,7 @@ class Sampler:
                     lanes = [lane for lane in lanes if lane not in self._stepping][:room]
                 elif copies.lockstep and lanes is not self.every_lane:
                     self.recorder.muted, lanes = set(self.every_lane).difference(lanes), self.every_lane
-                quota.count(*self._step(lanes))
+                quota.count(*self._step(lanes, quota.going_on))
         except BaseException:
             copies.group.interrupt()
             raise
@@ -100,7 +100,7 @@ class Sampler:
         self.between_episodes.update(lanes)
         self.recorder.take()
 
-    def _step(self, active: list[int]) -> tuple[Sequence[int], list[int]]:
+    def _step(self, active: list[int], going_on: bool) -> tuple[Sequence[int], list[int]]:
         """Gives the lanes that completed a step, and those whose episode ended."""
         copies, recorder = self.copies, self.recorder
         if self.between_episodes or copies.lost:
@@ -113,7 +113,7 @@ class Sampler:
             action, unit_action, log_prob = self.actor.act(recorder.open, lanes)
             recorder.acted(lanes, action, unit_action, log_prob)
         stepped, rewards, observations, terminated, truncated, infos, masks = copies.step(
-            active, action, self._wait_for
+            active, action, self._wait_for, going_on=going_on
         )
         if self._wait_for:
             self._stepping = self._stepping.union(active).difference(stepped, copies.lost)

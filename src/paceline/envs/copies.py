@@ -117,10 +117,12 @@ class Copies:
                 begun[index] = each._replace(mask=self._packed(each.lane, each.mask, "at the reset after step {}"))
         return begun
 
-    def step(self, lanes: Sequence[int], actions: np.ndarray, wait_for: int | None = None) -> Steps:
+    def step(
+        self, lanes: Sequence[int], actions: np.ndarray, wait_for: int | None = None, *, going_on: bool = False
+    ) -> Steps:
         if lanes:
             self.history.stepping(lanes, actions)
-        steps = self._blaming("at step {}", self.group.step, lanes, actions, wait_for)
+        steps = self._blaming("at step {}", self.group.step, lanes, actions, wait_for, going_on=going_on)
         if self.group.lost:
             self._recover()
         if not (self.masks or steps.masks):

@@ -37,6 +37,7 @@ class Group(Protocol):
     """`reset` and `step` give the results that are ready, which may be fewer than were asked for, or earlier ones.
 
     Ask again for a reset that has not come. With `wait_for`, `step` waits only until that many copies are ready.
+    `going_on` promises that a copy whose episode ends will be reset next, so that this can be done at once.
     """
 
     spaces: Spaces
@@ -47,7 +48,9 @@ class Group(Protocol):
 
     def reset(self, seeds: Seeds, wait_for: int | None = None) -> list[Begun]: ...
 
-    def step(self, lanes: Sequence[int], actions: np.ndarray, wait_for: int | None = None) -> Steps: ...
+    def step(
+        self, lanes: Sequence[int], actions: np.ndarray, wait_for: int | None = None, *, going_on: bool = False
+    ) -> Steps: ...
 
     def call(self, lanes: Sequence[int], method: str, args: tuple) -> list[Any]: ...
 

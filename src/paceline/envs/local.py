@@ -60,7 +60,9 @@ class Local:
             begun.append(Begun(lane, observation, snapshot(info.get(MASK)), kept, generator))
         return begun
 
-    def step(self, lanes: Sequence[int], actions: np.ndarray, wait_for: int | None = None) -> Steps:
+    def step(
+        self, lanes: Sequence[int], actions: np.ndarray, wait_for: int | None = None, *, going_on: bool = False
+    ) -> Steps:
         layout, envs = self.spaces.observations, self.envs
         rewards, terminated, truncated, infos, masks = [], [], [], [], {}
         observations = self._observations[: len(lanes)]

@@ -24,8 +24,9 @@ Made = gymnasium.Env | VectorEnv | CompiledEnv
 EnvLike = str | Callable[..., Any] | Made
 
 _EXTRAS = {"box2d": "box2d", "mujoco": "mujoco"}
+ATARI_IDS = r"ALE/|\w+NoFrameskip-v"
 # Ids that exist only once a package is imported, with the package and its extra.
-_REGISTRARS = {r"ALE/|\w+NoFrameskip-v": ("ale_py", "atari"), "dm_control/": ("shimmy", "dm-control")}
+_REGISTRARS = {ATARI_IDS: ("ale_py", "atari"), "dm_control/": ("shimmy", "dm-control")}
 
 
 def import_name(reference: str) -> Any:

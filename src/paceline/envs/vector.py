@@ -51,7 +51,9 @@ class Vector:
             self._begin(everyone, *self.env.reset(seed=seed))
         return [self._begun.pop(lane) for lane in seeds if lane in self._begun]
 
-    def step(self, lanes: Sequence[int], actions: np.ndarray, wait_for: int | None = None) -> Steps:
+    def step(
+        self, lanes: Sequence[int], actions: np.ndarray, wait_for: int | None = None, *, going_on: bool = False
+    ) -> Steps:
         self.culprit, resetting = None, sorted(self._ended)
         if len(lanes):
             self._actions[lanes] = actions

@@ -22,13 +22,14 @@ from paceline.envs.local import Local
 from paceline.errors import PacelineError
 
 
-def share(memory: int, spaces: Spaces, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Every copy's observation and action, in the open file `memory`."""
-    dtype = np.dtype([("observation", spaces.observations.dtype, count), ("action", spaces.actions.dtype, count)], True)
+def share(memory: int, spaces: Spaces, count: int) -> list[np.ndarray]:
+    """Every copy's observation from a step, that from a reset, and its action, in the open file `memory`."""
+    kinds = {"stepped": spaces.observations.dtype, "reset": spaces.observations.dtype, "action": spaces.actions.dtype}
+    dtype = np.dtype([(name, kind, count) for name, kind in kinds.items()], align=True)
     if not os.fstat(memory).st_size:
         os.ftruncate(memory, dtype.itemsize)
     shared = np.frombuffer(mmap.mmap(memory, dtype.itemsize), dtype)
-    return shared["observation"][0], shared["action"][0]
+    return [shared[name][0] for name in kinds]
 
 
 class Server:
@@ -47,20 +48,23 @@ class Server:
         yield self.group.spaces, self.group.has_time_limit
 
     def share(self, spaces: Spaces, count: int) -> Iterator[Any]:
-        self._observations, self._actions = share(self._memory, spaces, count)
+        self._observations, self._starts, self._actions = share(self._memory, spaces, count)
         yield None
 
     def reset(self, seeds: dict[int, int | None]) -> Iterator[Any]:
         begun = self.group.reset(seeds)
         for each in begun:
-            self._observations[each.lane] = each.observation
+            self._starts[each.lane] = each.observation
         yield [(lane, *rest) for lane, _, *rest in begun]
 
-    def step(self, lanes: list[int], one_by_one: bool) -> Iterator[Any]:
+    def step(self, lanes: list[int], one_by_one: bool, going_on: bool) -> Iterator[Any]:
         for some in [[lane] for lane in lanes] if one_by_one else [lanes]:
             where = slice(some[0], some[-1] + 1) if some[-1] - some[0] + 1 == len(some) else some
-            _, rewards, self._observations[where], *rest = self.group.step(some, self._actions[where])
-            yield some, list(map(float, rewards)), *rest
+            steps = self.group.step(some, self._actions[where])
+            self._observations[where] = steps.observations
+            flags = zip(some, steps.terminated, steps.truncated, strict=True) if going_on else ()
+            (begun,) = self.reset({lane: None for lane, terminated, truncated in flags if terminated or truncated})
+            yield some, list(map(float, steps.rewards)), *steps[3:], begun
 
     def call(self, lanes: list[int], method: str, args: tuple) -> Iterator[Any]:
         yield dict(zip(lanes, self.group.call(lanes, method, args), strict=True))
@@ -81,9 +85,7 @@ def serve(requests: int, replies: int, lifeline: int, memory: int) -> None:
             name, *arguments = pickle.loads(incoming.recv_bytes())
             try:
                 for reply in getattr(server, name)(*arguments):
-                    # Most steps give only numbers, for which the plain pickler is far quicker.
-                    plain = name == "step" and not (reply[-1] or reply[-2])
-                    outgoing.send_bytes(pickle.dumps((name, reply)) if plain else _packed(name, reply))
+                    outgoing.send_bytes(_packed(name, reply))
             except Exception as error:
                 outgoing.send_bytes(_packed_error(error, getattr(server.group, "culprit", None)))
     if server.group:
@@ -103,6 +105,8 @@ def _die_with_driver(lifeline: int) -> None:
 
 
 def _packed(name: str, reply: Any) -> bytes:
+    with suppress(Exception):  # Far quicker, and enough for all but classes and functions from the user's script.
+        return pickle.dumps((name, reply))
     try:
         return cloudpickle.dumps((name, reply))
     except Exception as error:

@@ -59,14 +59,14 @@ class Workers:
         self.lost = set[int]()
         self._shared = False
         self._resetting, self._begun = set[int](), dict[int, Begun]()
-        self._stepped, self._results = list[tuple](), dict[int, Any]()
+        self._stepped, self._results = list[Any](), dict[int, Any]()
 
     def remake(self) -> None:
         self._stop(self._workers)
         self._begun.clear()
         self._wait()
         if not self._shared:
-            self._observations, self._actions = share(self._memory.fileno(), self.spaces, self._count)
+            self._observations, self._starts, self._actions = share(self._memory.fileno(), self.spaces, self._count)
             self._shared = True
             for worker in self._workers:
                 self._send(worker, "share", self.spaces, self._count)
@@ -78,15 +78,17 @@ class Workers:
         self._resetting.update(new)
         for worker, lanes in self._by_worker(new):
             self._send(worker, "reset", {lane: seeds[lane] for lane in lanes})
-        if wait_for is None:
+        if wait_for is None and self._resetting:
             self._wait()
         return [self._begun.pop(lane) for lane in seeds if lane in self._begun]
 
-    def step(self, lanes: Sequence[int], actions: np.ndarray, wait_for: int | None = None) -> Steps:
+    def step(
+        self, lanes: Sequence[int], actions: np.ndarray, wait_for: int | None = None, *, going_on: bool = False
+    ) -> Steps:
         if len(lanes):
             self._actions[slice(None) if len(lanes) == self._count else lanes] = actions
         for worker, own in self._by_worker(lanes):
-            self._send(worker, "step", own, wait_for is not None, replies=1 if wait_for is None else len(own))
+            self._send(worker, "step", own, wait_for is not None, going_on, replies=1 if wait_for is None else len(own))
         enough = len(self._begun) + (wait_for or 0)  # Starts that came earlier were not wanted yet.
         self._wait(None if wait_for is None else lambda: len(self._stepped) + len(self._begun) >= enough)
         columns: Any = [], [], [], [], []
@@ -120,7 +122,7 @@ class Workers:
 
     def interrupt(self) -> None:
         self._stop([worker for worker in self._workers if worker.owed])  # A message may have been cut in two.
-        self._stepped, self._resetting = [], set()
+        self._stepped, self._resetting, self._begun = [], set(), {}
 
     def close(self) -> None:
         self._finalizer()
@@ -193,13 +195,13 @@ class Workers:
         name, reply = pickle.loads(message)
         worker.owed, worker.heard, worker.starting = worker.owed - 1, time.monotonic(), False
         if name == "step":
+            *reply, begun = reply
             self._stepped.append(reply)
+            self._take_starts(begun)
             worker.steps += len(reply[0])
             worker.ended_episode = worker.ended_episode or any(reply[2] + reply[3])
         elif name == "reset":
-            for lane, *rest in reply:
-                self._resetting.remove(lane)
-                self._begun[lane] = Begun(lane, self._observations[lane].copy(), *rest)
+            self._take_starts(reply)
         elif name == "call":
             self._results |= reply
         elif name == "make":
@@ -210,6 +212,11 @@ class Workers:
             error, self.culprit, traceback = reply
             error.add_note(f"In worker {worker.number}:\n{traceback.rstrip()}")
             raise error
+
+    def _take_starts(self, begun: list[tuple]) -> None:
+        for lane, *rest in begun:
+            self._resetting.discard(lane)
+            self._begun[lane] = Begun(lane, self._starts[lane].copy(), *rest)
 
     def _restart(self, worker: Worker, *, hung: bool) -> None:
         seconds = self._deadline(worker) - worker.heard

@@ -1,9 +1,11 @@
-"""Tuned settings for the classic-control, Box2D and MuJoCo tasks. Many start from RL Baselines3 Zoo's values."""
+"""Tuned settings for the classic-control, Box2D, MuJoCo and Atari tasks. Many start from RL Baselines3 Zoo's."""
 
 import re
 from typing import Any, NamedTuple
 
 from paceline.algorithms.registry import algorithm_class
+from paceline.envs.compiled import GYMNAX
+from paceline.envs.source import ATARI_IDS
 from paceline.errors import PacelineError, suggest
 from paceline.maths import Linear
 
@@ -22,6 +24,7 @@ _MUJOCO = ("Ant", "HalfCheetah", "Hopper", "Humanoid", "HumanoidStandup", "Swimm
 _SMALL_MUJOCO = ("InvertedDoublePendulum", "InvertedPendulum", "Pusher", "Reacher")
 _MUJOCO_PPO = {"rollout": 256, "initial_std": 0.6, "learning_rate": Linear(3e-4, 3e-5, 1_000_000)}
 _LANDER_PPO = _preset(1_000_000, 16, rollout=256, epochs=4, gamma=0.999, gae_lambda=0.98, entropy_weight=0.01)
+_ATARI = {"preprocess": "atari", "hidden": ()}
 _WALKER_SAC = {"learning_rate": 7e-4, "gamma": 0.98, "tau": 0.02, "capacity": 300_000, "warmup": 10_000}
 
 PRESETS: dict[str, dict[str, Preset]] = {
@@ -49,6 +52,17 @@ PRESETS: dict[str, dict[str, Preset]] = {
         **{task: _preset(1_000_000, 8, **_MUJOCO_PPO) for task in _MUJOCO},
         **{task: _preset(300_000, 8, **_MUJOCO_PPO) for task in _SMALL_MUJOCO},
         "Swimmer": _preset(1_000_000, 8, **_MUJOCO_PPO, gamma=0.9999, gae_lambda=0.98),
+        "Atari": _preset(
+            10_000_000,
+            8,
+            **_ATARI,
+            epochs=4,
+            minibatch=256,
+            clip=0.1,
+            entropy_weight=0.01,
+            normalize_rewards=False,
+            learning_rate=Linear(2.5e-4, 0, 10_000_000),
+        ),
     },
     "dqn": {
         "CartPole": _preset(
@@ -70,6 +84,16 @@ PRESETS: dict[str, dict[str, Preset]] = {
             epsilon=Linear(1.0, 0.07, 24_000),
         ),
         "LunarLander": _preset(300_000, 4, hidden=(256, 256), batch=128, epsilon=Linear(1.0, 0.05, 30_000)),
+        "Atari": _preset(
+            10_000_000,
+            4,
+            **_ATARI,
+            learning_rate=1e-4,
+            batch=32,
+            warmup=50_000,
+            target_sync_updates=1_000,
+            epsilon=Linear(1.0, 0.01, 1_000_000),
+        ),
     },
     "sac": {
         "Pendulum": _preset(
@@ -88,8 +112,9 @@ PRESETS: dict[str, dict[str, Preset]] = {
 
 
 def find_preset(algorithm: str, env: str) -> Preset | None:
-    """Every version of a task has the same preset."""
-    return PRESETS.get(algorithm.strip().lower(), {}).get(re.sub(r"-v\d+$", "", env))
+    """Every version of a task has the same preset, gymnax's too, and so has every Atari game."""
+    task = "Atari" if re.match(ATARI_IDS, env) else re.sub(r"-v\d+$", "", env.removeprefix(GYMNAX))
+    return PRESETS.get(algorithm.strip().lower(), {}).get(task)
 
 
 def preset(algorithm: str, env: str) -> dict[str, Any]:
