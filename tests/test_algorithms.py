@@ -256,7 +256,9 @@ def test_presets_learn_on_four_of_five_seeds(name, env, goal, steps):
 
 @pytest.mark.parametrize(("name", "task"), [(name, task) for name, tasks in PRESETS.items() for task in tasks])
 def test_every_preset_fits_its_task(name, task):
-    env = f"{task}-v{gymnasium.envs.registration.find_highest_version(None, task)}"
+    env = (
+        "ALE/Pong-v5" if task == "Atari" else f"{task}-v{gymnasium.envs.registration.find_highest_version(None, task)}"
+    )
     arguments = preset(name, env)
     arguments["algorithm"] = replace(arguments["algorithm"], **({} if name == "ppo" else {"capacity": 1000}))
     with Trainer(**arguments | {"envs": 1}) as trainer:

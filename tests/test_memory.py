@@ -56,7 +56,7 @@ def test_e5_learning_has_the_outputs_that_acting_had_and_a_fresh_agent_has(memor
 
 @every_kind
 @pytest.mark.parametrize("burn_in", [0, 2])
-def test_e4_e5_replayed_sequences_give_the_values_that_acting_had(memory, burn_in):
+def test_e4_e5_replayed_sequences_give_the_values_that_acting_had(memory, burn_in, float32_products):
     """Rewards number the rows, so each drawn one can be found in its episode."""
 
     class Numbered(Sampled):

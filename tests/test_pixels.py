@@ -1,3 +1,4 @@
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,11 +10,13 @@ from toys import UNIT, Screen
 from paceline import DQN, PPO, PacelineError, Senses, Spaces, Trainer, Trajectory, evaluate
 from paceline.data.images import height_axis
 from paceline.maths.random import as_key
-from paceline.networks.convolution import _by_library, _by_products, max_pool
+from paceline.networks.convolution import _convolve, _in_one_layout, max_pool
+from paceline.networks.own import with_quick_convolutions
 from paceline.networks.torso import flatten
 from paceline.replay.ring import Replay
 
 KEY = as_key(np.array([3, 4], np.uint32))
+pytestmark = pytest.mark.usefixtures("float32_products")
 
 
 def policy_for(space, **settings):
@@ -21,13 +24,14 @@ def policy_for(space, **settings):
     return ppo.init(Spaces(space, Discrete(3), ppo.senses), KEY).policy
 
 
-@pytest.mark.parametrize(("size", "stride", "outputs"), [(8, 4, 5), (4, 2, 5), (4, 2, 13), (3, 1, 3), (3, 1, 5)])
-def test_convolution_by_products_equals_xlas_own_and_so_do_its_gradients(size, stride, outputs):
-    rng = np.random.default_rng(0)
-    x, weight = rng.normal(size=(2, 19, 14, 3)).astype("f"), rng.normal(size=(size, size, 3, outputs)).astype("f")
+@pytest.mark.parametrize("seed", range(8))
+def test_convolution_and_its_gradients_equal_xlas_own(seed):
+    rng = np.random.default_rng(seed)
+    x, weight = rng.normal(size=(2, 19, 14, 3)).astype("f"), rng.normal(size=(*rng.integers(1, 9, 2), 3, 5)).astype("f")
+    options = tuple(rng.integers(1, 5, 2).tolist()), tuple(map(tuple, rng.integers(3, size=(2, 2)).tolist()))
     ours, theirs = (
-        jax.value_and_grad(lambda x, weight, f=f: jnp.sin(f(x, weight, stride)).sum(), (0, 1))(x, weight)
-        for f in (_by_products, _by_library)
+        jax.value_and_grad(lambda x, weight, f=f: jnp.sin(f(x, weight, *options)).sum(), (0, 1))(x, weight)
+        for f in (_in_one_layout, _convolve)
     )
     for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
         assert np.array(a) == approx(np.array(b), abs=2e-3)
@@ -35,6 +39,27 @@ def test_convolution_by_products_equals_xlas_own_and_so_do_its_gradients(size, s
         x, -np.inf, jax.lax.max, (1, 3, 3, 1), (1, 2, 2, 1), [(0, 0), (1, 1), (1, 1), (0, 0)]
     )
     assert (max_pool(x) == pooled).all()
+
+
+def test_a_users_convolutions_are_replaced_with_no_change_in_results():
+    layers = [
+        eqx.nn.Conv2d(3, 4, 3, 2, 1, key=KEY),
+        eqx.nn.Lambda(jax.nn.relu),
+        eqx.nn.Conv2d(4, 4, 2, groups=2, key=KEY),
+    ]
+    network, x = (
+        eqx.nn.Sequential([*layers, eqx.nn.Conv2d(4, 2, (2, 3), key=KEY)]),
+        jax.random.normal(KEY, (5, 3, 12, 14)),
+    )
+
+    def replaced(network):
+        return (with_quick_convolutions(jax.vmap(lambda one: network(one * one)), x) ** 2).sum()
+
+    ours = eqx.filter_value_and_grad(replaced)(network)
+    theirs = eqx.filter_value_and_grad(lambda network: (jax.vmap(network)(x * x) ** 2).sum())(network)
+    assert ("custom_vjp" in str(jax.make_jaxpr(lambda: replaced(network))())) == (jax.default_backend() == "cpu")
+    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
+        assert np.array(a) == approx(np.array(b), rel=1e-4, abs=1e-4)
 
 
 def test_the_encoders_have_their_papers_sizes():
@@ -47,7 +72,7 @@ def test_the_encoders_have_their_papers_sizes():
 
 @pytest.mark.parametrize("encoder", ["nature", "impala"])
 def test_channels_first_or_last_bytes_or_floats_and_any_batch_give_the_same(encoder):
-    images = np.random.default_rng(0).integers(256, size=(37, 36, 40, 3), dtype=np.uint8)
+    images = np.random.default_rng(0).integers(256, size=(259, 36, 40, 3), dtype=np.uint8)
 
     def latent(space, images):
         policy = policy_for(space, encoder=encoder, normalize_observations=False)

@@ -300,6 +300,6 @@ def test_wait_for_sleeps_while_it_waits():
     with Trainer(replace(SMALL["ppo"], rollout=3), Uneven, envs=3, workers=3, wait_for=1) as trainer:
         group, calls = trainer._progress.copies.group, []
         step = group.step
-        group.step = lambda *arguments: (calls.append(1), step(*arguments))[1]
+        group.step = lambda *arguments, **options: (calls.append(1), step(*arguments, **options))[1]
         trainer.train(270)
     assert len(calls) < 3 * 270

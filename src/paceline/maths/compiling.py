@@ -1,4 +1,4 @@
-"""`jax.jit`, with the options that suit the size of the work on a CPU."""
+"""`jax.jit`, with the options that suit the device and the size of the work."""
 
 from collections.abc import Callable
 from typing import Any, Literal
@@ -7,8 +7,10 @@ import jax
 
 Size = Literal["tiny", "small", "medium", "large"]
 
+# The library that XLA would also give convolutions to takes several times as long over them as Eigen does.
+_LARGE = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"}
 # Only matrix products are worth spreading over threads.
-_MEDIUM = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+_MEDIUM = _LARGE | {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 # One operation at a time, since waking a second thread costs more than it saves. It also compiles sooner.
 _SMALL = _MEDIUM | {
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
@@ -19,7 +21,7 @@ _TINY = _SMALL | {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner,dot-library-rewriter",
     "xla_cpu_multi_thread_eigen": False,
 }
-_OPTIONS: dict[Size, Any] = {"tiny": _TINY, "small": _SMALL, "medium": _MEDIUM, "large": None}
+_OPTIONS: dict[Size, Any] = {"tiny": _TINY, "small": _SMALL, "medium": _MEDIUM, "large": _LARGE}
 
 
 def size_of(weights: int, rows: int) -> Size:
@@ -28,4 +30,12 @@ def size_of(weights: int, rows: int) -> Size:
 
 
 def jit(function: Callable[..., Any], size: Size, **options: Any) -> Callable[..., Any]:
-    return jax.jit(function, compiler_options=_OPTIONS[size], **options)
+    if jax.default_backend() == "cpu":
+        return jax.jit(function, compiler_options=_OPTIONS[size], **options)
+
+    def precisely(*arguments: Any) -> Any:
+        # A GPU would round products to three digits, by batch size, so that a policy acted otherwise once deployed.
+        with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "float32"):  # type: ignore[attr-defined]
+            return function(*arguments)
+
+    return jax.jit(precisely, **options)

@@ -12,6 +12,8 @@ from jaxtyping import Array
 
 from paceline.networks.mlp import initial_layer
 
+Pair = tuple[int, int]
+
 
 class Convolution(eqx.Module):
     weight: Any  # [row, column, input, output]
@@ -34,9 +36,7 @@ class Convolution(eqx.Module):
 
     def __call__(self, x: Array, scale: float = 1.0) -> Array:
         """Convolves `scale * x`."""
-        x = jnp.pad(x, ((0, 0), *[(self.padding, self.padding)] * 2, (0, 0))) if self.padding else x
-        convolve = _by_products if jax.default_backend() == "cpu" else _by_library
-        return convolve(x, self.weight * scale, self.stride) + self.bias
+        return convolve(x, self.weight * scale, (self.stride,) * 2, ((self.padding,) * 2,) * 2) + self.bias
 
 
 def max_pool(x: Array) -> Array:
@@ -46,58 +46,50 @@ def max_pool(x: Array) -> Array:
     return jnp.maximum(jnp.maximum(x[:, :, :-2:2], x[:, :, 1:-1:2]), x[:, :, 2::2])
 
 
-def _by_library(x: Array, weight: Array, stride: int) -> Array:
-    layout = ("NHWC", "HWIO", "NHWC")
+def convolve(x: Array, weight: Array, strides: Pair, padding: tuple[Pair, Pair]) -> Array:
+    if jax.default_backend() == "cpu":
+        return _in_one_layout(x, weight, strides, padding)
+    return _convolve(x, weight, strides, padding)
+
+
+def _convolve(x: Array, weight: Array, strides: Pair, padding: Any, dilation: Pair = (1, 1)) -> Array:
     return jax.lax.conv_general_dilated(
-        x.astype(jnp.float32), weight, (stride, stride), "VALID", dimension_numbers=layout
+        x.astype(jnp.float32), weight, strides, padding, None, dilation, ("NHWC", "HWIO", "NHWC")
     )
 
 
-def _by_products(x: Array, weight: Array, stride: int) -> Array:
-    """As matrix products. In a loop on a CPU, the gradient of XLA's own convolution is over twenty times slower."""
-    batch, height, width, channels = x.shape
-    size, height, width = len(weight) // stride, height // stride, width // stride
-    # Each stride × stride block becomes one deep pixel, which leaves a smaller kernel with a stride of 1.
-    x = x[:, : height * stride, : width * stride].reshape(batch, height, stride, width, stride * channels)
-    x = x.swapaxes(2, 3).reshape(batch, height, width, -1)
-    weight = (
-        weight.reshape(size, stride, size, stride * channels, -1).swapaxes(1, 2).reshape(size, size, x.shape[3], -1)
-    )
-    # Copying costs as much as multiplying, so it is the narrower side that is spread over the kernel's places.
-    if weight.shape[2] < weight.shape[3]:
-        return _product(_patches(x, size), weight.reshape(-1, weight.shape[3]))
-    return _by_shifts(x, weight)
+def _laid_out(x: Array, weight: Array, *options: Any) -> Array:
+    """The barriers keep XLA from folding transposes into the convolution."""
+    barrier = jax.lax.optimization_barrier
+    return barrier(_convolve(barrier(x.astype(jnp.float32)), barrier(weight), *options))
 
 
-@jax.custom_vjp
-def _by_shifts(x: Array, weight: Array) -> Array:
-    """Every pixel times the whole kernel, and then the sum of the results, each shifted to its place."""
-    size, _, inputs, outputs = weight.shape
-    each = _product(x, weight.transpose(2, 0, 1, 3).reshape(inputs, -1)).reshape(*x.shape[:3], size, size, outputs)
-    height, width = x.shape[1] - size + 1, x.shape[2] - size + 1
-    shifted = [each[:, i : i + height, j : j + width, i, j] for i in range(size) for j in range(size)]
-    return functools.reduce(jnp.add, shifted)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def _in_one_layout(x: Array, weight: Array, strides: Pair, padding: Any) -> Array:
+    """Inside a loop on a CPU, only this layout is quick. XLA's own gradients have others, and take 30 times as long."""
+    return _laid_out(x, weight, strides, padding)
 
 
-def _gradients(given: tuple[Array, Array], slope: Array) -> tuple[Array | None, Array]:
-    """Both come from the same patches of the output's gradient, with the kernel turned round."""
-    (x, weight), margin = given, [(len(given[1]) - 1,) * 2] * 2
-    size, _, inputs, outputs = weight.shape
-    # The barriers make XLA lay these out once, in the form that its products are quick with.
-    patches = _patches(jax.lax.optimization_barrier(jnp.pad(slope, ((0, 0), *margin, (0, 0)))), size)
-    turned = jax.lax.optimization_barrier(weight[::-1, ::-1].swapaxes(2, 3).reshape(-1, inputs))
-    by_weight = x.reshape(-1, inputs).astype(jnp.float32).T @ patches.reshape(-1, len(turned))
-    by_weight = by_weight.reshape(inputs, size, size, outputs).transpose(1, 2, 0, 3)[::-1, ::-1]
-    return None if x.dtype == np.uint8 else _product(patches, turned), by_weight
+def _gradients(strides: Pair, padding: Any, given: tuple[Array, Array], slope: Array) -> tuple[Array | None, Array]:
+    (x, weight), (down, across) = given, strides
+    rows, columns, inputs, outputs = weight.shape
+    # With the batch as its channels, the input is convolved with the output's gradient.
+    by_weight = _laid_out(x.transpose(3, 1, 2, 0), slope.transpose(1, 2, 0, 3), (1, 1), padding, strides)
+    by_weight = by_weight[:, :rows, :columns].transpose(1, 2, 0, 3)
+    if x.dtype == np.uint8:
+        return None, by_weight
+    # Each block of pixels that a stride covers is taken as one deep pixel, so that no zeros are multiplied.
+    blocks = jnp.pad(weight, ((0, -rows % down), (0, -columns % across), (0, 0), (0, 0)))
+    blocks = blocks.reshape(-1, down, blocks.shape[1] // across, across * inputs, outputs)
+    turned = blocks[::-1, :, ::-1].transpose(0, 2, 4, 1, 3).reshape(len(blocks), blocks.shape[2], outputs, -1)
+    deep = _laid_out(slope, turned, (1, 1), [(size - 1, size - 1) for size in turned.shape[:2]])
+    by_input = deep.reshape(*deep.shape[:3], down, -1).swapaxes(2, 3).reshape(len(x), deep.shape[1] * down, -1, inputs)
+    # The padding comes off, and pixels that no stride reached get zeros.
+    edges = [
+        (-low, size + low - made, 0)
+        for (low, _), size, made in zip(padding, x.shape[1:], by_input.shape[1:], strict=False)
+    ]
+    return jax.lax.pad(by_input, np.float32(0), [(0, 0, 0), *edges, (0, 0, 0)]), by_weight
 
 
-_by_shifts.defvjp(lambda x, weight: (_by_shifts(x, weight), (x, weight)), _gradients)
-
-
-def _patches(x: Array, size: int) -> Array:
-    across = jnp.concatenate([x[:, :, j : j + x.shape[2] - size + 1] for j in range(size)], -1)
-    return jnp.concatenate([across[:, i : i + x.shape[1] - size + 1] for i in range(size)], -1)
-
-
-def _product(x: Array, matrix: Array) -> Array:
-    return (x.reshape(-1, len(matrix)).astype(jnp.float32) @ matrix).reshape(*x.shape[:3], -1)
+_in_one_layout.defvjp(lambda x, weight, *options: (_laid_out(x, weight, *options), (x, weight)), _gradients)

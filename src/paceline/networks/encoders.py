@@ -21,7 +21,7 @@ from paceline.networks.mlp import Dense
 Encoder = Literal["nature", "impala", "flat"]
 
 SMALLEST_IMAGE = 36  # The Nature encoder's kernels need this many pixels each way.
-CPU_PIECE = 16  # Images that are convolved at a time, so that what is made of them stays in the cache.
+MOST_AT_ONCE = 256  # Images. As floats, and convolved, they take many times the memory.
 
 
 class Nature(eqx.Module):
@@ -88,12 +88,11 @@ class ImageEncoder(eqx.Module):
         self.height_axis, self.scale = 1 + (stack > 1) + axis, 1 / 255 if (frame.high == 255).all() else 1.0
 
     def __call__(self, images: Array) -> Float[Array, "batch width"]:
-        count = len(images)
-        if count <= CPU_PIECE or jax.default_backend() != "cpu":
+        if (count := -(-len(images) // MOST_AT_ONCE)) == 1:
             return relu(self.dense(self._convolve(images)))
-        pieces = jnp.pad(images, ((0, -count % CPU_PIECE), *[(0, 0)] * (images.ndim - 1)))
-        convolved = jax.lax.map(lambda piece: self._convolve(piece), pieces.reshape(-1, CPU_PIECE, *images.shape[1:]))
-        return relu(self.dense(convolved.reshape(len(pieces), -1)[:count]))
+        padded = jnp.pad(images, ((0, -len(images) % count), *[(0, 0)] * (images.ndim - 1)))
+        convolved = jax.lax.map(lambda some: self._convolve(some), padded.reshape(count, -1, *images.shape[1:]))
+        return relu(self.dense(convolved.reshape(len(padded), -1)[: len(images)]))
 
     def _convolve(self, images: Array) -> Array:
         x = jnp.moveaxis(images, (self.height_axis, self.height_axis + 1), (1, 2))

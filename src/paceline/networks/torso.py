@@ -14,6 +14,7 @@ from paceline.data.spaces import Spaces
 from paceline.errors import PacelineError
 from paceline.networks.features import Features, Inputs
 from paceline.networks.mlp import Dense
+from paceline.networks.own import with_quick_convolutions
 
 Carry = Any
 
@@ -42,7 +43,7 @@ class Torso(eqx.Module):
             x = jnp.concatenate([*pieces, features.vector], axis=1)
         else:
             observation, previous = Inputs(self.spaces, self.images).split(features)
-            output: Any = jax.vmap(lambda one: self.own(one))(observation)
+            output: Any = with_quick_convolutions(jax.vmap(lambda one: self.own(one)), observation)
             if getattr(output, "ndim", None) != 2:
                 found = jax.tree.map(lambda leaf: leaf.shape[1:], output)
                 raise PacelineError(f"Your network must give one vector for one observation, but gave {found}.")

@@ -1,7 +1,9 @@
 """A trained policy as users hold it: raw observations in, the environment's actions out."""
 
 import secrets
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from paceline.data.masks import MASK
 from paceline.data.seeds import stream
 from paceline.envs.wrappers import wrap
 from paceline.errors import PacelineError
+from paceline.maths.compiling import jit
 from paceline.networks.torso import Carry
 from paceline.policy.acting import PolicyActor
 from paceline.policy.policy import Policy
@@ -78,7 +81,7 @@ class Agent:
         views, spaces = Viewer(spaces).see_episode(observations, action_masks, unit, rewards)
         rows = np.arange(1 << count.bit_length()) % count  # Padded to a power of two, to compile few shapes.
         trees = spaces.view.layout.tree(views[rows]), spaces.actions.unit_tree(unit[rows])
-        return np.array(_log_probs(replace(self.policy, spaces=spaces), *trees))[:count]
+        return np.array(_compiled_log_probs()(replace(self.policy, spaces=spaces), *trees))[:count]
 
     def weights(self) -> dict[str, np.ndarray]:
         """A copy of the network's weights and the normaliser's statistics, by name."""
@@ -103,7 +106,11 @@ def load(
     return agent
 
 
-@jax.jit
+@cache
+def _compiled_log_probs() -> Callable[..., jax.Array]:
+    return jit(_log_probs, "large")
+
+
 def _log_probs(policy: Policy, observations: Tree, actions: Tree) -> jax.Array:
     def one(carry: Carry, rows: tuple[Tree, Tree]) -> tuple[Carry, jax.Array]:
         distribution, carry = policy.step(rows[0], carry)

@@ -15,10 +15,11 @@ from paceline.data.trajectory import Trajectory
 from paceline.maths import Distribution, Mixture, Moments
 from paceline.maths.distributions import restrict
 from paceline.networks.actors import uniform
-from paceline.networks.encoders import CPU_PIECE
 from paceline.networks.features import Features, Inputs
 from paceline.networks.packed import Packed, with_vector
 from paceline.networks.torso import Carry, Layered, flatten, for_lanes, over_rows
+
+_ROWS_AT_ONCE = 16
 
 
 @jax.tree_util.register_dataclass
@@ -139,10 +140,10 @@ def _reusing(network: Packed, now: Features, vectors: Array, later: Features) ->
     network, known = jax.lax.stop_gradient((network, flatten(jnp.roll(vectors, -1, axis=0))))
     same = [(a[:-1] == b[1:]).all(range(2, a.ndim)) for a, b in zip(*map(jax.tree.leaves, (later, now)), strict=True)]
     new, rows = jnp.pad(~jnp.stack(same).all(0), ((0, 1), (0, 0)), constant_values=True).ravel(), flatten(later)
-    order = jnp.pad(jnp.argsort(~new), (0, CPU_PIECE), "edge")
+    order = jnp.pad(jnp.argsort(~new), (0, _ROWS_AT_ONCE), "edge")
 
     def fill(number: Array, known: Array) -> Array:
-        some = jax.lax.dynamic_slice(order, [number * CPU_PIECE], [CPU_PIECE])
+        some = jax.lax.dynamic_slice(order, [number * _ROWS_AT_ONCE], [_ROWS_AT_ONCE])
         return known.at[some].set(network.torso.encode(jax.tree.map(lambda column: column[some], rows)))
 
-    return jax.lax.fori_loop(0, -(-new.sum() // CPU_PIECE), fill, known).reshape(vectors.shape)
+    return jax.lax.fori_loop(0, -(-new.sum() // _ROWS_AT_ONCE), fill, known).reshape(vectors.shape)

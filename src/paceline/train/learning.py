@@ -167,9 +167,9 @@ class Learning:
     def _take_up(self, leaves: list[Any]) -> None:
         policy = self.algorithm.policy(jax.tree.unflatten(self.structure, leaves).algorithm)
         policy_leaves, self._policy_structure = jax.tree.flatten(policy)
-        # Each learning call overwrites its arguments, so no two leaves may share memory.
         self._policy_leaves = [jax.device_put(np.array(leaf)) for leaf in policy_leaves]
-        self.leaves = [jax.device_put(np.asarray(leaf), may_alias=False) for leaf in leaves]
+        # They stay in NumPy until the first call, so that an empty replay which a resume replaces costs no memory.
+        self.leaves = [np.asarray(leaf) for leaf in leaves]
 
     def _set_acting_policy(self) -> None:
         self._warming_up = self.needs.replayed is not None and self.steps < self.needs.replayed.warmup
