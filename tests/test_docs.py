@@ -36,6 +36,7 @@ def test_a_pages_examples_run_and_its_links_lead_somewhere(page, monkeypatch):
 @pytest.mark.parametrize("name", ["PPO", "DQN", "SAC"])
 def test_an_algorithms_page_has_its_true_defaults(name):
     kind, text = getattr(paceline, name), (ROOT / f"docs/algorithms/{name.lower()}.md").read_text()
+    text += (ROOT / "docs/policies.md").read_text().partition("\n## ")[0]
     listed = dict(re.findall(r"^\| `(\w+)` \| `([^`]+)` \|", text, re.MULTILINE))
     assert listed.keys() == {field.name for field in fields(kind)}
     assert kind(**{key: value.strip("'") for key, value in listed.items()}) == kind()

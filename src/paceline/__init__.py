@@ -46,7 +46,7 @@ if TYPE_CHECKING:
     from paceline.train.seeds import train_seeds as train_seeds
     from paceline.train.trainer import Trainer as Trainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _NAMES = {
     "algorithms.base": "Algorithm Needs Replayed",

@@ -169,7 +169,7 @@ class Learning:
         policy_leaves, self._policy_structure = jax.tree.flatten(policy)
         self._policy_leaves = [jax.device_put(np.array(leaf)) for leaf in policy_leaves]
         # They stay in NumPy until the first call, so that an empty replay which a resume replaces costs no memory.
-        self.leaves = [np.asarray(leaf) for leaf in leaves]
+        self.leaves = [np.asarray(leaf, order="C") for leaf in leaves]
 
     def _set_acting_policy(self) -> None:
         self._warming_up = self.needs.replayed is not None and self.steps < self.needs.replayed.warmup
