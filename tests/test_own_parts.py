@@ -90,6 +90,7 @@ def test_an_own_loss_is_what_is_descended():
         ({"network": lambda space, key: eqx.nn.Lambda(lambda x: x[None])}, "one vector for one observation"),
         ({"network": lambda space, key: lambda x: encoder(space, key)(x)}, "must return an Equinox module"),
         ({"loss": lambda terms: terms.loss.mean()}, "Leave out any mean"),
+        ({"network": lambda space: eqx.nn.Identity()}, r"must take \(space, key\)"),
         ({"network": eqx.nn.Identity()}, "Pass a function that makes"),
         ({"network": "os:getcwd"}, "network must be your own function"),
         ({"optimizer": float}, "must return an Optax optimiser"),

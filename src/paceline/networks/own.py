@@ -1,5 +1,6 @@
 """Making and calling the parts of a network that users write."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,11 @@ def own_module(make: Any, *arguments: Any, rng: np.random.Generator) -> Any:
         raise PacelineError(
             f"Pass a function that makes your {name_of(make)}, so that the run's seed sets its weights."
         )
+    try:
+        inspect.signature(make).bind(*arguments, None)
+    except TypeError:
+        wanted = "(space, key)" if len(arguments) == 1 else "(action_space, width, key)"
+        raise PacelineError(f"{name_of(make)} must take {wanted}, and return an Equinox module.") from None
     # Weights in a closure would be neither learned nor saved.
     if not isinstance(module := make(*arguments, jax.random.key(rng.integers(2**31))), eqx.Module):
         raise PacelineError(f"{name_of(make)} must return an Equinox module, but returned {module!r:.80}.")

@@ -53,7 +53,7 @@ def train_seeds(
     evaluation: Evaluation | None = None,
 ) -> list[SeedRun]:
     """`seeds` lists them, or counts them from 0. Each is a run of its own, in `out/seed-N`."""
-    if not isinstance(seeds, Iterable):
+    if isinstance(seeds, str) or not isinstance(seeds, Iterable):
         seeds = range(checked("seeds", seeds, int, at_least=1, at_most=MOST_SEEDS))
     numbers, steps = checked("seeds", seeds, tuple[int, ...], at_least=0), checked("steps", steps, int, at_least=0)
     if not 0 < len(set(numbers)) == len(numbers) <= MOST_SEEDS:
