@@ -39,7 +39,7 @@ class EvenQuota:
         for lane in counted:
             left[lane] -= 1
         if done := {lane for lane in (ended if self._whole else stepped) if left[lane] <= self._together}:
-            self.active = [lane for lane in self.active if lane not in done]
+            self.active = [] if len(done) == len(left) else [lane for lane in self.active if lane not in done]
 
 
 class PooledQuota:

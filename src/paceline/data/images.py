@@ -37,7 +37,9 @@ def colour_axis(shape: tuple[int, ...]) -> int | None:
 
 def grey(images: Any, axis: int) -> Any:
     red, green, blue = (images[(slice(None),) * (axis + 1) + (channel,)] for channel in range(3))
-    return _as(images.dtype, red * _LUMA[0] + green * _LUMA[1] + blue * _LUMA[2])
+    if images.dtype == np.uint8:  # In 256ths, which is several times quicker.
+        return ((red * np.uint16(77) + green * np.uint16(150) + blue * np.uint16(29) + 128) >> 8).astype(np.uint8)
+    return red * _LUMA[0] + green * _LUMA[1] + blue * _LUMA[2]
 
 
 def resize(images: Any, axis: int, height: int, width: int) -> Any:
@@ -51,7 +53,7 @@ def resize(images: Any, axis: int, height: int, width: int) -> Any:
         for index, weight in others:
             total += xp.take(result, index, axis=along) * weight.reshape(shape)
         result = total
-    return _as(images.dtype, result)
+    return (result + np.float32(0.5)).astype(np.uint8) if images.dtype == np.uint8 else result
 
 
 @cache
@@ -67,7 +69,3 @@ def _taps(old: int, new: int, enlarging: bool) -> list[tuple[np.ndarray, np.ndar
         shares = list(np.diff(edges, axis=0))
     taps = [(np.minimum(first + tap, old - 1), share.astype(np.float32)) for tap, share in enumerate(shares)]
     return [(index, share) for index, share in taps if share.max() > 1e-6]
-
-
-def _as(dtype: np.dtype, values: Any) -> Any:
-    return (values + np.float32(0.5)).astype(dtype) if dtype == np.uint8 else values

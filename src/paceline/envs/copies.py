@@ -122,7 +122,11 @@ class Copies:
     ) -> Steps:
         if lanes:
             self.history.stepping(lanes, actions)
-        steps = self._blaming("at step {}", self.group.step, lanes, actions, wait_for, going_on=going_on)
+        try:
+            steps = self.group.step(lanes, actions, wait_for, going_on=going_on)
+        except Exception as error:
+            self.locate(error, self.group.culprit, "at step {}")
+            raise
         if self.group.lost:
             self._recover()
         if not (self.masks or steps.masks):
@@ -209,9 +213,9 @@ class Copies:
         except MisfitError as error:
             raise self.locate(error, lane, when) from None
 
-    def _blaming(self, when: str, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    def _blaming(self, when: str, method: Callable[..., Any], *arguments: Any) -> Any:
         try:
-            return method(*arguments, **options)
+            return method(*arguments)
         except Exception as error:
             self.locate(error, self.group.culprit, when)
             raise

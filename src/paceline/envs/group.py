@@ -66,8 +66,10 @@ class Group(Protocol):
 
 def snapshot(value: Any) -> Any:
     """A copy that an environment cannot change by writing into its own dicts, lists and arrays."""
+    if value is None:
+        return None
     if isinstance(value, dict):
         return {key: snapshot(item) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(snapshot, value))
-    return value.copy() if isinstance(value, np.ndarray | set) else value
+    return value.copy() if isinstance(value, (np.ndarray, set)) else value
