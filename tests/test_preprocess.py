@@ -242,3 +242,11 @@ def test_an_own_function_gets_exact_values():
     stamp = np.array([2**40 + 5])
     agent = Trainer(PPO(preprocess=lambda x: x % 8), lambda: Sampled(Box(0, 2**50, (1,), np.int64), UNIT)).agent
     assert agent.policy.spaces.view.first_rows(stamp[None], None)["observation"].tolist() == [[5]]
+
+
+def test_resuming_atari_says_that_it_may_not_be_exact(caplog):
+    pytest.importorskip("ale_py")
+    ppo = PPO(hidden=(), encoder="flat", preprocess="atari", rollout=32, epochs=1)
+    Trainer(ppo, "PongNoFrameskip-v4", envs=1, env_kwargs={"max_num_frames_per_episode": 100}, out="run").train(32)
+    Trainer.resume("run")
+    assert "may differ from an unbroken one" in caplog.text

@@ -59,6 +59,10 @@ class ResumableSampler:
                 f"{len(cut)} of {len(infos)} environment copies could not be brought back exactly ({cause}). "
                 "Any episode in progress there was cut as truncated, and the run will differ from an unbroken one."
             )
+        elif self.copies.source.is_atari and any(start.generator for start in self.copies.history.starts):
+            log.warning(
+                "ALE keeps state across episodes that is not restored, so the run may differ from an unbroken one."
+            )
         self._sampler.abandon(cut)
         return infos
 

@@ -94,6 +94,10 @@ class EnvSource:
         return env
 
     @property
+    def is_atari(self) -> bool:
+        return bool(self.senses.preprocess.find(AtariFrames) or re.search(ATARI_IDS, self.name))
+
+    @property
     def sendable(self) -> bool:
         """Whether workers may be able to make it, as far as can be told without making one here."""
         return not self.ready_made and not (_plain_id(self.env) and self.kind != "single")
