@@ -56,7 +56,7 @@ class Sampler:
         self.copies, self.actor, self.batch_mode, self._wait_for = copies, actor, batch_mode, wait_for
         self.recorder = Recorder(actor.spaces, copies.count, keep_rows=keep_rows, keep_raw=keep_raw)
         self._masks = actor.spaces.view.masks
-        copies.masks = self._masks if actor.spaces.senses.mask == "info" else None
+        copies.masks = actor.spaces.view.info_masks
         self.every_lane = list(range(copies.count))
         self.between_episodes = set(self.every_lane)
         self._unused = self.recorder.state()
@@ -116,7 +116,7 @@ class Sampler:
             active, action, self._wait_for, going_on=going_on
         )
         if self._wait_for:
-            self._stepping = self._stepping.union(active).difference(stepped, copies.lost)
+            self._stepping = self._stepping.union(active).difference(stepped)
         ended = []
         if stepped:
             lanes = slice(None) if len(stepped) == copies.count else stepped

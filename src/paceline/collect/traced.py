@@ -15,8 +15,8 @@ from paceline.data.masks import MASK
 from paceline.data.spaces import Spaces
 from paceline.data.trajectory import Trajectory
 from paceline.envs.compiled import CompiledEnv
+from paceline.maths.masks import where_lanes
 from paceline.maths.random import is_key
-from paceline.networks.torso import where_lanes
 from paceline.policy.acting import choose
 from paceline.policy.policy import Policy
 
@@ -197,8 +197,7 @@ class Stepper:
         return jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), state, self._state)
 
     def _mask(self, info: dict[str, Any]) -> Any:
-        masks = self._spaces.view.masks
-        if masks is None or self._spaces.senses.mask != "info":
+        if (masks := self._spaces.view.info_masks) is None:
             return None
         return jax.vmap(lambda mask: masks.pack(mask, jnp), axis_size=self._count)(info.get(MASK))
 

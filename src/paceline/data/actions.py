@@ -52,6 +52,11 @@ class Choice:
         if not ((self.counts > 0) & (self.counts <= MOST_CHOICES)).all():
             raise PacelineError(f"The action space {space} has over {MOST_CHOICES:,} choices. Use a Box of floats.")
 
+    @property
+    def possible(self) -> np.ndarray:
+        """`[..., choice]`: which choices each entry has, out of the most that any has."""
+        return np.arange(self.counts.max()) < self.counts[..., None]
+
     def to_env(self, unit: Any, xp: Any = np) -> Any:
         return (unit + self.start if self._shifted else unit).astype(self.space.dtype if xp is np else self.dtype)
 

@@ -61,6 +61,7 @@ class View:
         steps: Preprocess = senses.preprocess
         self.stack: int = getattr(steps.find(FrameStack), "frames", 1)
         self.masks = Masks(actions) if senses.mask else None
+        self.info_masks = self.masks if senses.mask == "info" else None  # Where they come beside the observation.
         self.normalizes, self.normalized_bounds = bool(steps.find(Normalize)), (-10.0, 10.0)
         self.frames = observations  # After preprocessing, and before stacking.
         self._stages: list[Callable[[Tree, Mapper], Tree]] = []
@@ -143,7 +144,7 @@ class View:
         for path, part in self._actions.parts.items() if self._senses.previous_action else ():
             action = branch(unit_action, path)
             if isinstance(part, Choice):
-                entry, choice = np.nonzero(np.arange(part.counts.max()) < part.counts.reshape(-1, 1))
+                entry, choice = np.nonzero(part.possible.reshape(part.counts.size, -1))
                 pieces.append(action.reshape(len(action), -1)[:, entry] == choice)
             else:
                 pieces.append(action.clip(part.unit_low, part.unit_high).reshape(len(action), -1))

@@ -63,7 +63,6 @@ class Workers:
 
     def remake(self) -> None:
         self._stop(self._workers)
-        self._begun.clear()
         self._wait()
         if not self._shared:
             self._observations, self._starts, self._actions = share(self._memory.fileno(), self.spaces, self._count)

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float
 from paceline.data.layout import Tree
 from paceline.data.masks import HOW_TO_IGNORE
 from paceline.errors import PacelineError, name_of
+from paceline.maths.masks import where_lanes
 
 PerRow = Float[Array, " batch"]
 Noise = Float[Array, "batch noise"]
@@ -153,8 +154,7 @@ class Mixture(NamedTuple):
 
     def sample(self, noise: Noise) -> Tree:
         usual, other = (part.sample(noise[:, 1 : 1 + part.noise_size]) for part in (self.usual, self.other))
-        swap = noise[:, 0] < self.epsilon
-        return jax.tree.map(lambda a, b: jnp.where(swap.reshape(-1, *[1] * (a.ndim - 1)), b, a), usual, other)
+        return where_lanes(noise[:, 0] < self.epsilon, other, usual)
 
     def mode(self) -> Tree:
         return self.usual.mode()

@@ -1,7 +1,14 @@
-"""Reductions that leave out padding."""
+"""Choosing and reducing under flags, such as those that mark padding."""
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
+
+from paceline.data.layout import Tree
+
+
+def where_lanes(mask: Bool[Array, " lane"], chosen: Tree, other: Tree) -> Tree:
+    return jax.tree.map(lambda a, b: jnp.where(mask.reshape(-1, *[1] * (a.ndim - 1)), a, b), chosen, other)
 
 
 def masked_mean(values: Float[Array, "*rows"], valid: Bool[Array, "*rows"]) -> Float[Array, ""]:

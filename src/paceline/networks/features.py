@@ -68,13 +68,13 @@ class Inputs:
             if isinstance(part, Choice):
                 own, start = by_entry(part, masks[:, start : start + part.width] > 0, False), start + part.width
                 # Nothing may be allowed at an episode's end or in padding, where the result is not used.
-                allowed[path] = own | (~own.any(-1, keepdims=True) & _possible(part))
+                allowed[path] = own | (~own.any(-1, keepdims=True) & part.possible)
         return self._spaces.actions.nest(allowed.get)
 
 
 def by_entry(part: Choice, values: Array, padding: Any) -> Array:
     """From `[batch, all choices]` to `[batch, ..., choice]`. Entries with fewer choices than the rest are padded."""
-    if (possible := _possible(part)).all():
+    if (possible := part.possible).all():
         return values.reshape(-1, *possible.shape)
     return jnp.where(possible, values[:, np.cumsum(possible).reshape(possible.shape) - 1], padding)
 
@@ -85,10 +85,6 @@ def is_pixels(leaf: Leaf) -> bool:
 
 def scaled(leaf: Leaf, values: Array) -> Array:
     return values.astype(jnp.float32) / 255 if is_pixels(leaf) else values.astype(jnp.float32)
-
-
-def _possible(part: Choice) -> np.ndarray:
-    return np.arange(part.counts.max()) < part.counts[..., None]
 
 
 def _encode(leaf: Leaf, values: Array) -> Array:

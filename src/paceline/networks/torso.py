@@ -7,11 +7,12 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from paceline.data.layout import Path, Tree
 from paceline.data.spaces import Spaces
 from paceline.errors import PacelineError
+from paceline.maths.masks import where_lanes
 from paceline.networks.features import Features, Inputs
 from paceline.networks.mlp import Dense
 from paceline.networks.own import with_quick_convolutions
@@ -85,10 +86,6 @@ class Layered(eqx.Module):
 
 def for_lanes(carry: Carry, lanes: int) -> Carry:
     return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (lanes, *jnp.shape(leaf))), carry)
-
-
-def where_lanes(mask: Bool[Array, " lane"], chosen: Tree, other: Tree) -> Tree:
-    return jax.tree.map(lambda a, b: jnp.where(mask.reshape(-1, *[1] * (a.ndim - 1)), a, b), chosen, other)
 
 
 def flatten(tree: Tree) -> Tree:

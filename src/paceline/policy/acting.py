@@ -11,8 +11,9 @@ import numpy as np
 from paceline.data.layout import Tree
 from paceline.data.recorder import Lanes
 from paceline.maths.compiling import Size, jit, size_of
+from paceline.maths.masks import where_lanes
 from paceline.maths.random import as_key, key_bits, noise
-from paceline.networks.torso import Carry, where_lanes
+from paceline.networks.torso import Carry
 from paceline.policy.policy import Policy
 
 

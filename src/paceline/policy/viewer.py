@@ -60,7 +60,7 @@ class Viewer:
 
     def _following(self, mask: Any, reward: Any) -> np.ndarray:
         view, senses = self._spaces.view, self._spaces.senses
-        masks = view.masks.pack(mask)[None] if view.masks and senses.mask == "info" else None
+        masks = view.info_masks.pack(mask)[None] if view.info_masks else None
         if self._view is None:
             return view.first_rows(self._observation, masks)
         if reward is None and senses.previous_reward:

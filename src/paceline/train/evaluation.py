@@ -54,7 +54,7 @@ class Evaluator:
         self.sampler: Any = make_sampler(self.copies, actor, "complete_episodes", keep_rows=training.keep_infos)
 
     def due(self, steps: int, last_evaluated: int | None) -> bool:
-        return last_evaluated is None or steps // self.settings.every > last_evaluated // self.settings.every
+        return last_evaluated is None or steps >= self.next_due(last_evaluated)
 
     def next_due(self, steps: int) -> int:
         return (steps // self.settings.every + 1) * self.settings.every

@@ -86,8 +86,8 @@ class Learner:
         """What the last action led to. Gives a report if this step completed a round."""
         if not self._acted:
             raise PacelineError("observe needs an action to follow. Call act first.")
-        if action_mask is None and (terminated or truncated) and self._spaces.senses.mask == "info":
-            action_mask = np.ones(self._spaces.view.masks.size)  # type: ignore[union-attr]
+        if action_mask is None and (terminated or truncated) and self._spaces.view.info_masks:
+            action_mask = np.ones(self._spaces.view.info_masks.size)
         (reward, mask), flags = self._read(observation, reward, action_mask), ([bool(terminated)], [bool(truncated)])
         masks = None if mask is None else mask[None]
         self._in_episode = not self._recorder.observed(_LANE, reward, self._observation, *flags, masks)
@@ -106,7 +106,7 @@ class Learner:
         self._in_episode = self._acted = False
 
     def _read(self, observation: Any, reward: Any, mask: Any) -> tuple[float, Any]:
-        masks = self._spaces.view.masks if self._spaces.senses.mask == "info" else None
+        masks = self._spaces.view.info_masks
         if mask is not None and not masks:
             raise PacelineError(
                 "This learner takes no action_mask beside its observation. Make it with action_masks=True."
