@@ -9,13 +9,17 @@ if TYPE_CHECKING:
     from paceline.algorithms.base import Needs as Needs
     from paceline.algorithms.base import Replayed as Replayed
     from paceline.algorithms.dqn import DQN as DQN
+    from paceline.algorithms.mappo import MAPPO as MAPPO
     from paceline.algorithms.ppo import PPO as PPO
+    from paceline.algorithms.qmix import QMIX as QMIX
+    from paceline.algorithms.qmix import VDN as VDN
     from paceline.algorithms.sac import SAC as SAC
     from paceline.collect.callback import Callback as Callback
     from paceline.collect.collector import Collector as Collector
     from paceline.collect.collector import evaluate as evaluate
     from paceline.data.batch import Batch as Batch
     from paceline.data.episode import Episode as Episode
+    from paceline.data.game_episode import GameEpisode as GameEpisode
     from paceline.data.preprocess import ActionRepeat as ActionRepeat
     from paceline.data.preprocess import AtariFrames as AtariFrames
     from paceline.data.preprocess import Clip as Clip
@@ -37,6 +41,7 @@ if TYPE_CHECKING:
     from paceline.maths.schedules import Piecewise as Piecewise
     from paceline.policy.agent import Agent as Agent
     from paceline.policy.agent import load as load
+    from paceline.policy.agent import load_policies as load_policies
     from paceline.policy.policy import Policy as Policy
     from paceline.train.evaluation import Evaluation as Evaluation
     from paceline.train.folder import Checkpoints as Checkpoints
@@ -44,19 +49,23 @@ if TYPE_CHECKING:
     from paceline.train.loggers import Logger as Logger
     from paceline.train.presets import preset as preset
     from paceline.train.seeds import train_seeds as train_seeds
+    from paceline.train.self_play import SelfPlay as SelfPlay
     from paceline.train.trainer import Trainer as Trainer
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _NAMES = {
     "algorithms.base": "Algorithm Needs Replayed",
     "algorithms.dqn": "DQN",
+    "algorithms.mappo": "MAPPO",
     "algorithms.ppo": "PPO",
+    "algorithms.qmix": "QMIX VDN",
     "algorithms.sac": "SAC",
     "collect.callback": "Callback",
     "collect.collector": "Collector evaluate",
     "data.batch": "Batch",
     "data.episode": "Episode",
+    "data.game_episode": "GameEpisode",
     "data.preprocess": "ActionRepeat AtariFrames Clip ClipRewards FrameStack Grey Normalize Resize",
     "data.report": "Report",
     "data.spaces": "Spaces",
@@ -67,7 +76,7 @@ _NAMES = {
     "envs.compiled": "CompiledEnv",
     "errors": "PacelineError",
     "maths.schedules": "Exponential Linear Piecewise",
-    "policy.agent": "Agent load",
+    "policy.agent": "Agent load load_policies",
     "policy.policy": "Policy",
     "train.evaluation": "Evaluation",
     "train.folder": "Checkpoints",
@@ -75,6 +84,7 @@ _NAMES = {
     "train.loggers": "Logger",
     "train.presets": "preset",
     "train.seeds": "train_seeds",
+    "train.self_play": "SelfPlay",
     "train.trainer": "Trainer",
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}

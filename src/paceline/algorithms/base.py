@@ -44,6 +44,8 @@ class Needs:
     replayed: Replayed | None = None
     scale_rewards: float | None = None  # If set, the discount of the return by whose deviation rewards are divided.
     senses: Senses = field(default_factory=Senses)
+    state: bool = False  # Rows have a game's global state.
+    joint: bool = False  # A lane is a copy of a game, and a row is a step of all of the policy's agents there.
 
 
 @runtime_checkable

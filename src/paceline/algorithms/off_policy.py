@@ -30,7 +30,7 @@ class ReplaySettings(SharedSettings):
     )
 
     @property
-    def needs(self) -> Needs:
+    def usual_needs(self) -> Needs:
         priorities = (self.prioritized, self.priority_alpha, self.priority_beta)
         # Attention's state is too large to store, and its window of earlier steps gives it back exactly.
         burn_in = self.window - 1 if self.memory == "attention" else self.burn_in if self.memory else 0
@@ -45,8 +45,10 @@ class ReplaySettings(SharedSettings):
     def transitions(self: Any, drawn: Trajectory) -> Transitions:
         return transitions(drawn, self.gamma, self._starts)
 
-    def observe(self, state: Any, fresh: Trajectory) -> Any:
-        return state._replace(policy=state.policy.having_seen(*flatten((fresh.observation, fresh.valid))))
+
+def having_seen(state: Any, fresh: Trajectory) -> Any:
+    """`state`, with its policy's normaliser brought up to date."""
+    return state._replace(policy=state.policy.having_seen(*flatten((fresh.observation, fresh.valid))))
 
 
 def default(name: str, value: Any) -> Any:

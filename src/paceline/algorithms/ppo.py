@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -12,12 +13,14 @@ from jaxtyping import Array, PRNGKeyArray
 from paceline.algorithms.base import Losses, Needs, Update
 from paceline.algorithms.minibatches import Minibatches
 from paceline.algorithms.shared import SharedSettings
+from paceline.algorithms.teams import standardized
 from paceline.data.layout import Tree
 from paceline.data.spaces import Spaces
 from paceline.data.trajectory import Trajectory
-from paceline.maths import Schedule, gae, masked_mean, standardize, value_at
+from paceline.maths import Moments, Schedule, gae, masked_mean, standardize, value_at
 from paceline.maths.random import generator
 from paceline.networks.actors import with_std
+from paceline.networks.features import Features
 from paceline.networks.mlp import Activation
 from paceline.networks.packed import Packed
 from paceline.networks.torso import flatten, over_rows
@@ -30,6 +33,7 @@ class State(NamedTuple):
     critic: Packed
     optimizer: Any
     kl_penalty: Any
+    moments: Moments | None = None  # Of a game's global state, if the critic sees it.
 
 
 class Rows(NamedTuple):
@@ -38,6 +42,7 @@ class Rows(NamedTuple):
     old_value: Array
     advantage: Array
     target: Array
+    state: Array | None = None
 
 
 class Terms(NamedTuple):
@@ -63,8 +68,8 @@ class Progress(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPO(SharedSettings):
-    """On-policy, for any action space. The first one to try when steps are cheap."""
+class Proximal(SharedSettings):
+    """All of PPO but what it asks of the loop. If that has a global state, the critic sees it."""
 
     STARTING_VALUES = ("initial_std", "kl_penalty")
 
@@ -95,15 +100,18 @@ class PPO(SharedSettings):
     recompute_advantages: bool = setting(False, "estimate advantages again before each epoch")
 
     @property
-    def needs(self) -> Needs:
+    def usual_needs(self) -> Needs:
         return Needs(self.rollout, scale_rewards=self.gamma if self.normalize_rewards else None, senses=self.senses)
 
     def init(self, spaces: Spaces, key: PRNGKeyArray) -> State:
         rng, architecture = generator(key), self.architecture("stochastic", spaces, distribution=self.distribution)
         actor = with_std(architecture.build(spaces, rng), self.initial_std)
         policy = Policy.of(spaces, actor, normalize=self.normalize_observations)
-        critic = Packed.of(architecture.mlp(policy.latent_width, 1, rng, output_gain=1))  # It shares the actor's torso.
-        return State(policy, critic, self.descent().init((policy.network, critic)), np.float32(self.kl_penalty or 0))
+        width = spaces.team.state_width
+        # It shares the actor's torso.
+        critic = Packed.of(architecture.mlp(policy.latent_width + width, 1, rng, output_gain=1))
+        optimizer, penalty = self.descent().init((policy.network, critic)), np.float32(self.kl_penalty or 0)
+        return State(policy, critic, optimizer, penalty, Moments.start(width) if width else None)
 
     def policy(self, state: State) -> Policy:
         return state.policy
@@ -136,21 +144,26 @@ class PPO(SharedSettings):
         fresh, policy = trajectories["fresh"], state.policy
         flat: Trajectory = flatten(fresh)
         minibatches = Minibatches(policy, fresh, self.minibatch, self.sequence)
+        moments = state.moments
+        states = [moments and standardized(moments, each) for each in (fresh.state, fresh.next_state)]
 
         def assess(actor: Packed, critic: Packed) -> Rows:
             now, later = policy.latents(actor, fresh)
-            value, next_value = (over_rows(critic, each)[..., 0] for each in (now, later))
+            value, next_value = (
+                over_rows(partial(_value, critic), *each) for each in zip((now, later), states, strict=True)
+            )
             advantage = gae(fresh, value, next_value, self.gamma, self.gae_lambda)
             scaled = standardize(advantage, fresh.valid) if self.normalize_advantages else advantage
             log_prob = actor.head(flatten(now)).log_prob(flat.action)
-            return Rows(flat.action, log_prob, *flatten((value, scaled, value + advantage)))
+            return Rows(flat.action, log_prob, *flatten((value, scaled, value + advantage, states[0])))
 
         @jax.jit  # So that it is traced once, though it is called for its shapes too.
         def slopes(networks: tuple[Packed, Packed], rows: Rows, order: Any, number: Array) -> tuple[Any, Losses]:
             def loss(networks: tuple[Packed, Packed]) -> tuple[Array, Losses]:
                 actor, critic = networks
                 latent, chosen, valid = minibatches.take(actor, rows, order, number)
-                return self.objective(actor.head(latent), critic(latent)[:, 0], chosen, valid, steps, state.kl_penalty)
+                value = _value(critic, latent, chosen.state)
+                return self.objective(actor.head(latent), value, chosen, valid, steps, state.kl_penalty)
 
             return jax.grad(loss, has_aux=True)(networks)
 
@@ -188,7 +201,11 @@ class PPO(SharedSettings):
             losses["kl_penalty"] = penalty = jnp.clip(penalty, 1e-6, 1e6)
         # Only now, so that the whole update saw observations exactly as acting did.
         policy = replace(policy, network=actor).having_seen(flat.observation, flat.valid)
-        return State(policy, critic, end.optimizer, penalty), losses, None
+        return (
+            State(policy, critic, end.optimizer, penalty, moments and moments.update(flat.state, flat.valid)),
+            losses,
+            None,
+        )
 
     def _descend(self, progress: Progress, gradients: Any, figures: Losses, steps: Array) -> Progress:
         descent = self.descent(self.max_grad_norm, epsilon=1e-5)
@@ -199,6 +216,19 @@ class PPO(SharedSettings):
             return stepped
         stop = progress.stopped | (figures["kl"] > self.kl_stop)
         return jax.tree.map(lambda old, new: jnp.where(stop, old, new), progress, stepped)._replace(stopped=stop)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPO(Proximal):
+    """On-policy, for any action space. The first one to try when steps are cheap."""
+
+    @property
+    def needs(self) -> Needs:
+        return self.usual_needs
+
+
+def _value(critic: Packed, latent: Any, state: Array | None) -> Array:
+    return critic(latent if state is None else jnp.concatenate([Features.of(latent).vector, state], axis=1))[:, 0]
 
 
 def _kl(log_ratio: Array) -> Array:

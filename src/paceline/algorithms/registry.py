@@ -6,7 +6,9 @@ from typing import Any
 
 from paceline.algorithms.base import Algorithm
 from paceline.algorithms.dqn import DQN
+from paceline.algorithms.mappo import MAPPO
 from paceline.algorithms.ppo import PPO
+from paceline.algorithms.qmix import QMIX, VDN
 from paceline.algorithms.sac import SAC
 from paceline.data.preprocess import Preprocess
 from paceline.errors import PacelineError, name_of, refuse_unknown
@@ -14,7 +16,7 @@ from paceline.files.plain import NotPlainError, decode, encode
 from paceline.maths import Exponential, Linear, Piecewise
 from paceline.settings import fields_of
 
-ALGORITHMS: dict[str, Any] = {"ppo": PPO, "dqn": DQN, "sac": SAC}
+ALGORITHMS: dict[str, Any] = {"ppo": PPO, "dqn": DQN, "sac": SAC, "mappo": MAPPO, "qmix": QMIX, "vdn": VDN}
 
 
 def algorithm_class(name: str) -> Any:

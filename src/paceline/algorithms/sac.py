@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from paceline.algorithms.base import Update
-from paceline.algorithms.off_policy import ReplaySettings
+from paceline.algorithms.base import Needs, Update
+from paceline.algorithms.off_policy import ReplaySettings, having_seen
 from paceline.algorithms.transitions import Terms
 from paceline.data.actions import Interval
 from paceline.data.spaces import Spaces
@@ -50,6 +50,10 @@ class SAC(ReplaySettings):
     learn_temperature: bool = setting(True, "adjust the temperature to reach the target entropy")
     target_entropy: float | None = setting(None, "in unit actions; none is -1 for each dimension")
 
+    @property
+    def needs(self) -> Needs:
+        return self.usual_needs
+
     def init(self, spaces: Spaces, key: PRNGKeyArray) -> State:
         if not all(isinstance(part, Interval) and part.bounded for part in spaces.actions.parts.values()):
             raise PacelineError(f"SAC needs actions in a Box of floats with bounds, got {spaces.action}. Use PPO.")
@@ -62,6 +66,9 @@ class SAC(ReplaySettings):
 
     def policy(self, state: State) -> Policy:
         return state.policy
+
+    def observe(self, state: State, fresh: Trajectory) -> State:
+        return having_seen(state, fresh)
 
     def update(self, state: State, trajectories: Mapping[str, Trajectory], steps: Array, key: PRNGKeyArray) -> Update:
         # With n_step above 1, only the last step of a target earns the entropy bonus.

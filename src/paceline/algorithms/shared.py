@@ -31,13 +31,15 @@ class SharedSettings(Settings):
     window: int = setting(16, "steps that attention sees", at_least=2, at_most=4_096)
     previous_action: bool = setting(False, "show the policy its last action")
     previous_reward: bool = setting(False, "show the policy its last reward")
+    agent_id: bool = setting(False, "in a game, show the policy which agent it plays")
     network: Code | None = setting(None, "your own function (space, key) that makes an Equinox encoder")
     optimizer: Code | None = setting(None, "a function from a learning rate to an Optax optimiser; none is Adam")
     loss: Code | None = setting(None, "your own function from the loss's terms to each row's loss")
 
     @property
     def senses(self) -> Senses:
-        return Senses(self.preprocess, "auto" if self.masks else None, self.previous_action, self.previous_reward)
+        extras = self.previous_action, self.previous_reward
+        return Senses(self.preprocess, "auto" if self.masks else None, *extras, agents="auto" if self.agent_id else ())
 
     def architecture(self: Any, head: Any, spaces: Spaces, **others: Any) -> Architecture:
         encoder = self.encoder

@@ -41,10 +41,10 @@ class Transitions(NamedTuple):
     def views(self) -> tuple[Tree, Tree]:
         return self._pair(self.drawn.observation, self.drawn.next_observation)
 
-    def latents(self, policy: Policy, network: Packed) -> tuple[Any, Any]:
+    def latents(self, policy: Policy, network: Packed, anew: Any = None) -> tuple[Any, Any]:
         """What the head of `network` reads at each transition's first observation, and at its later one."""
         if policy.remembers:
-            return self._pair(*policy.latents(network, self.drawn))
+            return self._pair(*policy.latents(network, self.drawn, anew))
         now, later = (network.embed(policy.features(views)) for views in self.views)
         return now, later
 

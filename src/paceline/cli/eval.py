@@ -1,11 +1,15 @@
 """`paceline eval`."""
 
+from pathlib import Path
+from typing import Any
+
+from paceline.cli import games
 from paceline.cli.config_file import read_env_kwargs
 from paceline.cli.flags import WORKER_OPTIONS, Parser
 from paceline.cli.objects import imported, make_callbacks
 from paceline.cli.printing import describe_stats, keeping_output_clean, show
 from paceline.collect.collector import evaluate
-from paceline.policy.agent import load
+from paceline.policy.agent import load, load_policies
 
 _OWN = ("network", "distribution", "preprocess")
 _PASSED_ON = ("env", "episodes", "seed", "envs", "explore", *WORKER_OPTIONS)
@@ -13,7 +17,9 @@ _PASSED_ON = ("env", "episodes", "seed", "envs", "explore", *WORKER_OPTIONS)
 
 def run(arguments: list[str]) -> int:
     parser = Parser("eval", "Score a saved policy on whole episodes.")
-    parser.add_argument("policy", metavar="POLICY", help="a policy file, such as runs/cartpole/best")
+    parser.add_argument(
+        "policy", metavar="POLICY", help="a policy file, such as runs/cartpole/best, or a game's folder of them"
+    )
     parser.add_env("by default, the one that it was trained on")
     parser.add_argument("--episodes", metavar="N", help="(default: 10)")
     parser.add_argument("--seed", metavar="N", help="(default: 0)")
@@ -24,13 +30,24 @@ def run(arguments: list[str]) -> int:
         many = "+" if name == "preprocess" else None
         parser.add_argument(f"--{name}", metavar="MODULE:NAME", nargs=many, help="needed only if it used your own")
     parser.add_callbacks()
+    parser.add_argument("--opponent", metavar="WHO", help=f"in a game: {games.PLAYER}")
+    games.add_flags(parser, policy=games.PLAYER)
     options = parser.parse(arguments)
     with keeping_output_clean(options):
         stats = evaluate(
-            load(options["policy"], **{name: imported(options[name]) for name in _OWN if name in options}),
+            _players(options),
+            opponent=games.player(options["opponent"]) if "opponent" in options else None,
             env_kwargs=read_env_kwargs(options.get("env_kwargs")),
             callbacks=make_callbacks(options.get("callbacks")),
+            **games.arguments(options),
             **{name: options[name] for name in _PASSED_ON if name in options},
         )
     show(options, stats.to_json(), describe_stats(stats))
     return 0
+
+
+def _players(options: dict[str, Any]) -> Any:
+    path, own = Path(options["policy"]).expanduser(), {key: imported(options[key]) for key in _OWN if key in options}
+    if path.is_dir() and not (path / "config.json").exists():
+        return load_policies(path, **own) | games.named_players(options)
+    return {path.name: load(path, **own)} | games.named_players(options) if "named" in options else load(path, **own)

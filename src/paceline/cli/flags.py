@@ -53,6 +53,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--batch-mode", metavar="MODE", help="truncate_episodes or complete_episodes")
         self.add_argument("--eval-every", metavar="N", help="steps between evaluations; 0 for none")
         self.add_argument("--eval-episodes", metavar="N", help="episodes in each evaluation")
+        self.add_argument("--eval-opponent", metavar="WHO", help="in a game: random, a policy file or module:name")
         self.add_argument("--checkpoint-seconds", metavar="S", help="seconds between checkpoints")
         self.add_argument(
             "--logger",

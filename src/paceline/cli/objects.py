@@ -62,12 +62,12 @@ def make_loggers(names: Any, quiet: Any) -> list[Any]:
     return others if checked("quiet", quiet, bool) else ["terminal", *others]
 
 
-def make_evaluation(base: Any, options: dict[str, Any], every: int) -> Evaluation | None:
+def make_evaluation(base: Any, options: dict[str, Any], usual: dict[str, Any]) -> Evaluation | None:
     """`base` is a table of settings, or None or false for no evaluation. The flags in `options` override it."""
     flags = {name: options[f"eval_{name}"] for name in ("every", "episodes") if f"eval_{name}" in options}
     if base in (None, False) and not flags:
         return None
-    settings: dict[str, Any] = {"every": every} | table(base or {}, "evaluation") | flags
+    settings: dict[str, Any] = usual | table(base or {}, "evaluation") | flags
     refuse_unknown(settings, fields_of(Evaluation), "evaluation setting")
     return Evaluation(**settings) if checked("Evaluation's every", settings["every"], int, at_least=0) else None
 

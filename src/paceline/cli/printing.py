@@ -5,7 +5,7 @@ import sys
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from typing import Any
 
-from paceline.data.stats import Stats
+from paceline.data.stats import Stats, mean
 
 
 def note(text: str) -> None:
@@ -24,4 +24,8 @@ def show(options: dict[str, Any], result: dict[str, Any], lines: list[str]) -> N
 def describe_stats(stats: Stats) -> list[str]:
     spread = f"{stats.return_mean:.6g} ± {stats.return_std:.3g}"
     lines = [f"Return {spread} (mean ± std of {stats.episodes:,} episodes), mean length {stats.length_mean:.6g}"]
+    lines += [f"{agent}: mean return {mean(returns):.6g}" for agent, returns in stats.agent_returns.items()]
+    for opponent, match in stats.matches.items():
+        for seat, own in {"all seats": match, **match.seats}.items():
+            lines.append(f"Against {opponent}, from {seat}: {own.wins:,} won, {own.draws:,} drawn, {own.losses:,} lost")
     return lines + [f"{name}: mean {m.mean:.6g}, min {m.min:.6g}, max {m.max:.6g}" for name, m in stats.metrics.items()]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from paceline.algorithms.registry import plain_settings
-from paceline.cli import objects
+from paceline.cli import games, objects
 from paceline.cli.config_file import read_env_kwargs
 from paceline.cli.flags import WORKER_OPTIONS, Parser
 from paceline.cli.printing import keeping_output_clean
@@ -22,6 +22,7 @@ def run(arguments: list[str]) -> int:
     parser.add_env("needed only if the run used module:name or a function")
     parser.add_argument("--algorithm", metavar="MODULE:NAME", help="needed only if the run used your own")
     parser.add_training()
+    games.add_flags(parser, policy="needed only for your own, as module:name")
     if not arguments or arguments[0].startswith("-"):
         parser.parse(arguments)
         raise PacelineError("Put the run's folder first, as in: paceline resume runs/cartpole")
@@ -58,7 +59,13 @@ def _overrides(stored: dict[str, Any], options: dict[str, Any]) -> dict[str, Any
     if "algorithm" in options:
         found, had = objects.find_algorithm(options["algorithm"]), plain_settings(stored["algorithm"])
         overrides["algorithm"] = objects.make_algorithm(found, objects.take_settings(found, had, imports=False))
-    if "eval_every" in options or "eval_episodes" in options:
+    if named_players := games.named_players(options):
+        overrides["algorithm"] = named_players
+    if options.keys() & {"eval_every", "eval_episodes", "eval_opponent"}:
+        opponent = {"opponent": games.player(options["eval_opponent"])} if "eval_opponent" in options else {}
+        if opponent and stored["evaluation"]:
+            stored["evaluation"]["opponent"] = None
         base = stored_evaluation(stored, options.get("env"), f"The run in {options['out']}")
-        overrides["evaluation"] = objects.make_evaluation(base and vars(base), options, objects.EVALUATE_EVERY)
-    return overrides
+        settings = (vars(base) if base else {}) | opponent
+        overrides["evaluation"] = objects.make_evaluation(settings or None, options, {"every": objects.EVALUATE_EVERY})
+    return overrides | games.arguments(options)

@@ -1,22 +1,23 @@
 """`paceline train`. A flag overrides the config file, which overrides the preset."""
 
+from dataclasses import replace
 from typing import Any
 
 from paceline.algorithms.registry import ALGORITHMS
-from paceline.cli import objects
+from paceline.cli import games, objects
 from paceline.cli.config_file import read_config, read_env_kwargs, table
 from paceline.cli.flags import WORKER_OPTIONS, Parser
 from paceline.cli.printing import keeping_output_clean, note, show
 from paceline.errors import PacelineError, refuse_unknown
 from paceline.settings import checked, fields_of
 from paceline.train.presets import Preset, find_preset
-from paceline.train.trainer import Trainer
+from paceline.train.trainer import SELF_PLAY_EVALUATION, Trainer
 
 DEFAULT_STEPS = 100_000
 _PASSED_ON = ("envs", "seed", "out", "batch_mode", *WORKER_OPTIONS)
 _FILE_KEYS = (
     *("algorithm", "env", "env_kwargs", "steps", "stop_at", "resume", "preset", "quiet", *_PASSED_ON),
-    *("evaluation", "checkpoints", "callbacks", "loggers"),
+    *("evaluation", "checkpoints", "callbacks", "loggers", *games.KEYS),
 )
 
 
@@ -37,15 +38,24 @@ def run(arguments: list[str]) -> int:
     # A short run still ends with an evaluation, or its best policy would be the untrained one.
     every = min(tuned.steps // 20 if tuned.envs else objects.EVALUATE_EVERY, max(steps, 1))
     with keeping_output_clean(options):
+        algorithm = objects.make_algorithm(algorithm, tuned.settings | objects.take_settings(algorithm, options))
+        self_play = games.self_play(options)
+        usual = {"every": every} | ({"episodes": SELF_PLAY_EVALUATION.episodes} if self_play else {})
+        if (evaluation := objects.make_evaluation(options.get("evaluation", {}), options, usual)) is None and self_play:
+            raise PacelineError("Self-play needs evaluation to tell which policy is best. Leave it on.")
+        if evaluation and (opponent := options.get("eval_opponent", evaluation.opponent)) is not None:
+            evaluation = replace(evaluation, opponent=games.player(opponent))
         trainer = Trainer(
-            objects.make_algorithm(algorithm, tuned.settings | objects.take_settings(algorithm, options)),
+            games.cast(algorithm, options),
             options["env"],
             env_kwargs=options["env_kwargs"],
             resume=checked("resume", options.get("resume", False), bool),
-            evaluation=objects.make_evaluation(options.get("evaluation", {}), options, every),
+            evaluation=evaluation,
             checkpoints=objects.make_checkpoints(options.get("checkpoints"), options),
             callbacks=objects.make_callbacks(options.get("callbacks")),
             loggers=objects.make_loggers(options.get("loggers"), options.get("quiet", False)),
+            self_play=self_play,
+            **games.arguments(options),
             **{name: options[name] for name in _PASSED_ON if name in options},
         )
     return train_and_show(trainer, steps, options.get("stop_at"), options, notes)
@@ -106,7 +116,7 @@ def _flattened(file: dict[str, Any]) -> dict[str, Any]:
 def _parser() -> Parser:
     parser = Parser("train", "Train a policy. `paceline train ALGORITHM --help` lists that algorithm's settings too.")
     parser.add_argument("algorithm", metavar="ALGORITHM", nargs="?", help=f"{', '.join(ALGORITHMS)} or module:name")
-    parser.add_env("a Gymnasium id, or module:name of a class or function")
+    parser.add_env("a Gymnasium or PettingZoo id, or module:name of a class or function")
     parser.add_argument("--config", metavar="FILE", help="a TOML, YAML or JSON file; flags override it")
     parser.add_argument("--out", metavar="FOLDER", help="where to keep policies, checkpoints and logs")
     parser.add_argument("--resume", action="store_true", help="carry on with the run in --out, if there is one")
@@ -114,4 +124,9 @@ def _parser() -> Parser:
     parser.add_argument("--envs", metavar="N", help="copies of the environment")
     parser.add_argument("--no-preset", dest="preset", action="store_false", help="use the algorithm's own defaults")
     parser.add_training()
+    parser.add_argument(
+        "--self-play", action="store_true", help="in a game, learn by playing the latest and past selves"
+    )
+    parser.add_argument("--opponents", metavar="HOW", help="in self-play: latest, uniform or hard (default: hard)")
+    games.add_flags(parser, policy=f"another algorithm, {games.PLAYER}")
     return parser

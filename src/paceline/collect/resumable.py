@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from paceline.collect.sampler import BatchMode, Sample, Sampler
+from paceline.collect.table import Table
 from paceline.data.seeds import streams
 from paceline.envs.copies import Copies
 from paceline.envs.group import Info
@@ -15,9 +16,12 @@ from paceline.policy.acting import PolicyActor
 class ResumableSampler:
     """Environments cannot be stored, so episodes in progress are played again from their generator and actions."""
 
-    def __init__(self, copies: Copies, actor: PolicyActor, batch_mode: BatchMode, seed: int, **options: Any) -> None:
+    def __init__(
+        self, copies: Copies, actor: PolicyActor | Table, batch_mode: BatchMode, seed: int, **options: Any
+    ) -> None:
         """`copies` are already seeded, since their first resets may have been needed."""
-        self.copies, self.actor, self._sampler = copies, actor, Sampler(copies, actor, batch_mode, **options)
+        self.copies, self._sampler = copies, Sampler(copies, actor, batch_mode, **options)
+        self.actor: Any = actor
         actor.seed(streams(seed, "train act", (), copies.count))
         self._behind = False  # Whether the environments are out of line with the books.
 
@@ -43,6 +47,9 @@ class ResumableSampler:
             raise PacelineError(f"The run had a compiled environment, and {self.copies.source.name} is not one.")
         self._restore_own(state["sampler"])
         return self._catch_up(state["copies"], lost)
+
+    def abandon(self, lanes: Collection[int]) -> None:
+        self._sampler.abandon(lanes)
 
     def call(self, method: str, args: tuple) -> list[Any]:
         self.mark()

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 
 from paceline.collect.quota import EvenQuota, PooledQuota, Unit
+from paceline.collect.table import Table
 from paceline.data.layout import MisfitError
 from paceline.data.masks import MASK
 from paceline.data.recorder import Lanes, Recorder
@@ -38,6 +39,7 @@ class Sample(NamedTuple):
     infos: list[Info]  # One for each row, if the copies keep them.
     reset_infos: dict[int, Info]  # By episode.
     lost: Collection[int] = ()  # Episodes that a fault cut short. They count in no statistics.
+    games: Any = None  # From a `Table`. Then `rows` has one for each step of the whole game, if any are kept.
 
 
 class Sampler:
@@ -55,7 +57,7 @@ class Sampler:
     ) -> None:
         self.copies, self.actor, self.batch_mode, self._wait_for = copies, actor, batch_mode, wait_for
         self.recorder = Recorder(actor.spaces, copies.count, keep_rows=keep_rows, keep_raw=keep_raw)
-        self._masks = actor.spaces.view.masks
+        self._masks, self._table = actor.spaces.view.masks, actor if isinstance(actor, Table) else None
         copies.masks = actor.spaces.view.info_masks
         self.every_lane = list(range(copies.count))
         self.between_episodes = set(self.every_lane)
@@ -93,12 +95,15 @@ class Sampler:
         recording = self.recorder.take()
         for episode in self._lost:
             recording.rows["truncated"][np.flatnonzero(recording.rows["episode"] == episode)[-1:]] = True
-        return Sample(*recording, self._infos, self._reset_infos, self._lost)
+        games = self._table and self._table.take(self._lost)
+        return Sample(*recording, self._infos, self._reset_infos, self._lost, games)
 
     def abandon(self, lanes: Collection[int]) -> None:
         """Gives up these lanes' episodes, which count in no statistics, and any rows not yet taken."""
         self.between_episodes.update(lanes)
         self.recorder.take()
+        if self._table:
+            self._table.take()
 
     def _step(self, active: list[int], going_on: bool) -> tuple[Sequence[int], list[int]]:
         """Gives the lanes that completed a step, and those whose episode ended."""
@@ -125,6 +130,8 @@ class Sampler:
             if infos:
                 self._infos += [info for lane, info in zip(stepped, infos, strict=True) if lane not in recorder.muted]
             ended = recorder.observed(lanes, rewards, observations, terminated, truncated, masks)
+            if self._table:
+                self._table.observed(recorder.open, lanes, ended)
             self.between_episodes.update(ended)
         if copies.lost:
             self._cut_lost()

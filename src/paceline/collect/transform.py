@@ -1,36 +1,44 @@
 """Hands a round's rows to the batch hooks, and takes back what they changed."""
 
+from functools import partial
+
 import numpy as np
 
 from paceline.collect.callback import Hooks
-from paceline.data.batch import DEFAULT_POLICY, Batch
+from paceline.collect.sampler import Sample
+from paceline.data.batch import Batch, Columns
 from paceline.data.layout import FLOAT32_MAX, MisfitError, branch, field, pack_reward
 from paceline.data.masks import MASK
 from paceline.data.spaces import Spaces
 from paceline.errors import PacelineError
 
 
-def run_batch_hooks(hooks: Hooks, rows: np.ndarray) -> Batch:
+def run_batch_hooks(hooks: Hooks, sample: Sample) -> Batch:
+    make_batch = sample.games.batch if sample.games else partial(Batch.from_rows, sample.rows)
     if hooks["on_sample_end"]:
-        seen = Batch.from_rows(rows)
-        for values in seen.policies[DEFAULT_POLICY].values():
+        seen = make_batch()
+        for values in (values for columns in seen.policies.values() for values in columns.values()):
             values.flags.writeable = False
         for hook in hooks["on_sample_end"]:
             hook(seen)
-    batch = Batch.from_rows(rows)
+    batch = make_batch()
+    counts = {policy: len(columns["step"]) for policy, columns in batch.policies.items()}
     for hook in hooks["transform"]:
         name, batch = getattr(hook, "__qualname__", "transform"), hook(batch)
         if not isinstance(batch, Batch):
             raise PacelineError(f"{name} must return the batch, but returned {batch!r:.80}.")
-        for column, values in batch.policies[DEFAULT_POLICY].items():
-            if np.shape(values)[:1] != (len(rows),):
-                raise PacelineError(
-                    f"{name} must keep all {len(rows)} rows, but {column!r} has shape {np.shape(values)}."
-                )
+        if batch.policies.keys() != counts.keys():
+            raise PacelineError(f"{name} must keep the policies {list(counts)}, but gave {list(batch.policies)}.")
+        for policy, count in counts.items():
+            for column, values in batch.policies[policy].items():
+                if np.shape(values)[:1] != (count,):
+                    raise PacelineError(
+                        f"{name} must keep all {count} rows, but {column!r} has shape {np.shape(values)}."
+                    )
     return batch
 
 
-def take_back(batch: Batch, rows: np.ndarray, spaces: Spaces) -> None:
+def take_back(batch: Columns, rows: np.ndarray, spaces: Spaces) -> None:
     """Writes a transformed batch into the rows that it was made from, checked as an environment's output is."""
     try:
         if not (np.abs(reward := np.asarray(batch["reward"], np.float64)) <= FLOAT32_MAX).all() or reward.ndim != 1:

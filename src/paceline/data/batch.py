@@ -1,7 +1,8 @@
 """Collected rows as flat columns: what callbacks and collectors hand to users."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -22,7 +23,7 @@ _RECORDED = (
 class Batch:
     """One row for each action, in (step, copy) order, as `policies[name][column]`; with one policy, `batch[column]`.
 
-    The column `step` numbers the batch's environment steps from 0.
+    The column `step` numbers the batch's environment steps from 0. Agents that acted together share one.
     """
 
     def __init__(self, policies: Mapping[str, Columns], env_steps: int) -> None:
@@ -31,26 +32,27 @@ class Batch:
 
     @classmethod
     def from_rows(cls, rows: np.ndarray) -> Self:
-        """A copy of the recorder's rows."""
-        columns = {name: rows[name].copy() for name in _RECORDED}
-        columns |= {"env": rows["lane"].copy(), "agent": np.zeros(len(rows), np.int64), "step": np.arange(len(rows))}
-        if (masks := masks_of(rows)) is not None:
-            columns[MASK] = masks
-        return cls({DEFAULT_POLICY: columns}, len(rows))
+        """A copy of one agent's rows."""
+        places = {"env": rows["lane"].copy(), "agent": np.zeros(len(rows), np.int64), "step": np.arange(len(rows))}
+        return cls({DEFAULT_POLICY: columns_of(rows) | places}, len(rows))
 
     @classmethod
-    def concat(cls, batches: Iterable["Batch"]) -> Self:
+    def concat(cls, batches: Iterable["Batch"]) -> "Batch":
         pieces: dict[str, list[Columns]] = {}
+        starts: dict[str, list[int]] = {}
         env_steps = 0
         for batch in batches:
             for name, columns in batch.policies.items():
-                pieces.setdefault(name, []).append(columns | {"step": columns["step"] + env_steps})
+                pieces.setdefault(name, []).append(columns)
+                starts.setdefault(name, []).append(env_steps)
             env_steps += batch.env_steps
-        joined = {
-            name: {column: np.concatenate([piece[column] for piece in parts]) for column in parts[0]}
-            for name, parts in pieces.items()
-        }
-        return cls(joined, env_steps)
+        joined = {}
+        for name, parts in pieces.items():
+            if other := next((part for part in parts if part.keys() != parts[0].keys()), None):
+                raise PacelineError(f"Only some batches of {name!r} have {sorted(other.keys() ^ parts[0].keys())}.")
+            columns = joined[name] = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
+            columns["step"] += np.repeat(starts[name], [len(part["step"]) for part in parts])
+        return Batch(joined, env_steps)
 
     @property
     def agent_steps(self) -> int:
@@ -59,14 +61,16 @@ class Batch:
     def timeslices(self, k: int) -> list["Batch"]:
         """Copies of each `k` environment steps; the last may be shorter. Each has only the policies with rows in it."""
         k = checked("The length of a time slice", k, int, at_least=1)
-        starts = range(0, self.env_steps, k)
-        slices = [Batch({}, min(k, self.env_steps - start)) for start in starts]
+        cut, starts = _Cut(k, []), np.arange(0, self.env_steps + k, k)
         for name, columns in self.policies.items():
-            edges = np.searchsorted(columns["step"], [*starts, self.env_steps]).tolist()
-            for piece, start, first, end in zip(slices, starts, edges, edges[1:], strict=False):
-                if first < end:
-                    piece.policies[name] = {column: values[first:end].copy() for column, values in columns.items()}
-                    piece.policies[name]["step"] -= start
+            if (np.diff(columns["step"], prepend=0, append=self.env_steps - 1) < 0).any() and len(columns["step"]):
+                raise PacelineError(f"The steps of {name!r} must be in order, from 0 to below {self.env_steps}.")
+            own = {column: np.array(values) for column, values in columns.items()}
+            edges, own["step"] = np.searchsorted(own["step"], starts).tolist(), own["step"] % k
+            cut.policies.append((name, own, edges))
+        slices: list[Batch] = [_Slice(cut, number) for number in range(len(starts) - 1)]
+        if slices:
+            slices[-1].env_steps = self.env_steps - starts.item(-2)
         return slices
 
     def __len__(self) -> int:
@@ -90,3 +94,35 @@ class Batch:
         if len(self.policies) != 1:
             raise PacelineError(f"This batch has the policies {list(self.policies)}. Use batch.policies[name][column].")
         return next(iter(self.policies.values()))
+
+
+class _Cut(NamedTuple):
+    """A private copy of a batch, which nothing changes."""
+
+    k: int
+    policies: list[tuple[str, Columns, list[int]]]  # With the row at which each slice starts.
+
+
+class _Slice(Batch):
+    """Its columns are copied out when first read, since a million slices have many millions of them."""
+
+    def __init__(self, cut: _Cut, number: int) -> None:
+        self._cut, self._number, self.env_steps = cut, number, cut.k
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return Batch, (self.policies, self.env_steps)
+
+    @cached_property
+    def policies(self) -> dict[str, Columns]:  # type: ignore[override]
+        number = self._number
+        return {
+            name: {column: values[first:end].copy() for column, values in columns.items()}
+            for name, columns, edges in vars(self).pop("_cut").policies
+            if (first := edges[number]) < (end := edges[number + 1])
+        }
+
+
+def columns_of(rows: np.ndarray) -> Columns:
+    """A copy of what users see of the recorder's rows."""
+    masks = masks_of(rows)
+    return {name: rows[name].copy() for name in _RECORDED} | ({} if masks is None else {MASK: masks})

@@ -11,11 +11,49 @@ from paceline.data.stats import mean
 from paceline.errors import PacelineError
 
 
-class Episode:
-    """`observations` has one more entry than `actions` and `rewards`. The arrays are read-only.
+class Watched:
+    """What callbacks have of any episode.
 
     `infos` has the reset's first, `user` is scratch space for callbacks, and `env` is the copy that played it.
     """
+
+    def __init__(self, terminated: bool = False, truncated: bool = False) -> None:
+        self.terminated, self.truncated = bool(terminated), bool(truncated)
+        self.infos: list[dict[Any, Any]] = []
+        self.user: dict[Any, Any] = {}
+        self.evaluating = False
+        self.env = self._length = 0
+        self._logged: dict[str, list[float]] = {}
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({len(self)} steps, terminated={self.terminated}, truncated={self.truncated})"
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The mean of what was logged under each name."""
+        return {name: mean(values) for name, values in self._logged.items()}
+
+    def log(self, name: str, value: Any) -> None:
+        """Adds a number to this episode's metric `name`. Several values in one episode are averaged."""
+        if type(value) is not float:
+            array = np.asarray(value)
+            value = float(array.item()) if array.size == 1 and array.dtype.kind in "biuf" else value
+        if not (isinstance(name, str) and name and type(value) is float and math.isfinite(value)):
+            raise PacelineError(f"episode.log needs a name and one finite number, got {name!r} and {value!r:.80}.")
+        self._logged.setdefault(name, []).append(value)
+
+    def reveal(self, info: dict[str, Any], terminated: bool, truncated: bool) -> None:
+        """Moves on by one stored step."""
+        self._length += 1
+        self.infos.append(info)
+        self.terminated, self.truncated = terminated, truncated
+
+
+class Episode(Watched):
+    """`observations` has one more entry than `actions` and `rewards`. The arrays are read-only."""
 
     def __init__(
         self,
@@ -28,6 +66,7 @@ class Episode:
         log_probs: Any = None,
         action_masks: Any = None,
     ) -> None:
+        super().__init__(terminated, truncated)
         self._columns = {
             "next_observation": np.array(observations),
             "action": np.array(actions),
@@ -46,18 +85,6 @@ class Episode:
         for name, values in (("log_probs", log_probs), ("action_masks", action_masks)):
             if values is not None and len(values) != len(actions):
                 raise PacelineError(f"An episode of {len(actions)} actions needs as many {name}, got {len(values)}.")
-        self.terminated, self.truncated = bool(terminated), bool(truncated)
-        self.infos: list[dict[str, Any]] = []
-        self.user: dict[Any, Any] = {}
-        self.evaluating = False
-        self.env = 0
-        self._logged: dict[str, list[float]] = {}
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __repr__(self) -> str:
-        return f"Episode({len(self)} steps, terminated={self.terminated}, truncated={self.truncated})"
 
     @property
     def observations(self) -> np.ndarray:
@@ -81,20 +108,6 @@ class Episode:
         """The mask that each action was chosen under, if the agent uses them."""
         return self._view(MASK, self._length) if MASK in self._columns else None
 
-    @property
-    def metrics(self) -> dict[str, float]:
-        """The mean of what was logged under each name."""
-        return {name: mean(values) for name, values in self._logged.items()}
-
-    def log(self, name: str, value: Any) -> None:
-        """Adds a number to this episode's metric `name`. Several values in one episode are averaged."""
-        if type(value) is not float:
-            array = np.asarray(value)
-            value = float(array.item()) if array.size == 1 and array.dtype.kind in "biuf" else value
-        if not (isinstance(name, str) and name and type(value) is float and math.isfinite(value)):
-            raise PacelineError(f"episode.log needs a name and one finite number, got {name!r} and {value!r:.80}.")
-        self._logged.setdefault(name, []).append(value)
-
     def store(self, rows: np.ndarray) -> None:
         """Takes in the recorder's next rows of this episode. They stay hidden until `reveal`."""
         for name, column in self._columns.items():
@@ -107,12 +120,6 @@ class Episode:
             column[start:end] = masks_of(rows) if name == MASK else rows[name]
         self._stored += len(rows)
 
-    def reveal(self, info: dict[str, Any], terminated: bool, truncated: bool) -> None:
-        """Moves on by one stored step."""
-        self._length += 1
-        self.infos.append(info)
-        self.terminated, self.truncated = terminated, truncated
-
     def state(self) -> dict[str, Any]:
         """All but the infos, which may hold anything and which a replay gives back."""
         names = ("observations", "actions", "rewards", "log_probs", "action_masks")
@@ -120,9 +127,9 @@ class Episode:
         return {"arrays": arrays, "user": self.user, "logged": self._logged}
 
     @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Self:
+    def from_state(cls, state: dict[str, Any], env: int, infos: list[dict]) -> Self:
         episode = cls(**state["arrays"])
-        episode.user, episode._logged = state["user"], state["logged"]
+        episode.user, episode._logged, episode.env, episode.infos = state["user"], state["logged"], env, infos
         return episode
 
     def _view(self, name: str, length: int) -> np.ndarray:

@@ -12,7 +12,7 @@ from paceline.errors import PacelineError
 MASK = "action_mask"
 HOW_TO_IGNORE = "To ignore masks, set masks=False, or in an algorithm of your own Senses(mask=None)"
 LATE_MASK = f"info has an {MASK}, but had none at the first reset, so it would not be obeyed. {HOW_TO_IGNORE}"
-_NEITHER = 2  # Stands for an entry that is not 0 or 1, until an action is due.
+NEITHER = 2  # Stands for an entry that is not 0 or 1, until an action is due.
 
 
 def mask_in(observation: Any, info: Any) -> Any:
@@ -51,7 +51,7 @@ class Masks:
             raise MisfitError(f"{MASK} has {size} entries, but the actions {self._space} need {self.size}")
 
     def coded(self, masks: Any) -> Any:
-        return masks.__array_namespace__().where(masks == 0, 0, _NEITHER - (masks == 1)).astype(np.uint8)
+        return masks.__array_namespace__().where(masks == 0, 0, NEITHER - (masks == 1)).astype(np.uint8)
 
     def allows(self, masks: Any, unit_action: Tree) -> Any:
         xp = masks.__array_namespace__()
@@ -62,9 +62,11 @@ class Masks:
         """For each row, whether no action can be chosen under it."""
         counted = masks.astype(np.int32).cumsum(1)
         allowed = counted[:, self._ends - 1] - counted[:, self._starts] + masks[:, self._starts]
-        return (allowed == 0).any(1) | (masks == _NEITHER).any(1)
+        return (allowed == 0).any(1) | (masks == NEITHER).any(1)
 
     def describe_unusable(self, mask: np.ndarray) -> str:
-        if (mask == _NEITHER).any():
-            return f"{MASK} holds something other than 1 (allowed) and 0 (forbidden)"
+        if (mask == NEITHER).any():
+            return (
+                f"{MASK} holds something other than 1 (allowed) and 0 (forbidden), one for each of {self.size} choices"
+            )
         return f"{MASK} allows no action, though one is due"

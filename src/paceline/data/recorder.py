@@ -7,7 +7,7 @@ import numpy as np
 from paceline.data.masks import MASK
 from paceline.data.spaces import Spaces
 
-Lanes = slice | list[int]
+Lanes = slice | list[int] | np.ndarray
 
 
 class Recording(NamedTuple):
@@ -24,7 +24,13 @@ def view_columns(spaces: Spaces) -> tuple[str, str]:
 
 
 def row_dtype(spaces: Spaces, *, raw: bool = True) -> np.dtype:
-    """Raw observations that are not views come last, so that they can be left off where nobody reads them."""
+    """Raw observations that are not views come last, so that they can be left off where nobody reads them.
+
+    In a game, `episode` is one agent's stay and `t` counts its own moves. `game` is the whole episode, where the
+    move was at `turn`. `step` and `closed` number the run's steps at which it was made and its outcome seen.
+    """
+    in_game: list[Any] = [(name, np.int64) for name in ("game", "turn", "step", "closed")]
+    in_game += [(name, np.float32, (spaces.team.state_width,)) for name in ("state", "next_state")]
     observations = [(name, spaces.observations.dtype) for name in ("observation", "next_observation")]
     return np.dtype(
         [
@@ -34,6 +40,7 @@ def row_dtype(spaces: Spaces, *, raw: bool = True) -> np.dtype:
             *((name, np.dtype(np.float64)) for name in ("log_prob", "reward", "return")),
             *((name, np.dtype(np.int64)) for name in ("t", "episode", "lane")),
             *((name, np.dtype(bool)) for name in ("terminated", "truncated")),
+            *(in_game if spaces.team.size else ()),
             *(observations if raw and not spaces.view.is_raw else ()),
         ]
     )
@@ -54,24 +61,34 @@ class Recorder:
     def __init__(self, spaces: Spaces, lanes: int, *, keep_rows: bool = True, keep_raw: bool = True) -> None:
         self.keep_rows, self.muted = keep_rows, set[int]()
         self._view = None if spaces.view.is_raw else spaces.view
-        self.dtype, rows = row_dtype(spaces, raw=keep_raw), np.zeros(lanes, row_dtype(spaces))
-        rows["lane"] = np.arange(lanes)
-        self.open = {name: rows[name] for name in rows.dtype.names or ()} | {"view": rows[view_columns(spaces)[0]]}
+        self.dtype, self._view_column = row_dtype(spaces, raw=keep_raw), view_columns(spaces)[0]
+        self._rows, self._episodes = np.zeros(0, row_dtype(spaces)), 0
+        self.widen(lanes)
+        self._closed, self._returns, self._lengths = bytearray(), list[float](), list[int]()
+
+    def widen(self, lanes: int) -> None:
+        """Adds lanes, to make that many."""
+        self._rows = rows = np.concatenate([self._rows, np.zeros(lanes - len(self._rows), self._rows.dtype)])
+        rows["lane"], self._ones = np.arange(lanes), np.ones(lanes, np.int64)
+        self.open = {name: rows[name] for name in rows.dtype.names or ()} | {"view": rows[self._view_column]}
         # NumPy copies opaque bytes many times faster than it copies a row field by field.
         self._open_bytes = rows.view(f"V{rows.itemsize}")
         self._kept_bytes = np.ndarray(lanes, f"V{self.dtype.itemsize}", self._open_bytes, strides=rows.strides)
-        self._episodes, self._ones = 0, np.ones(lanes, np.int64)
-        self._closed, self._returns, self._lengths = bytearray(), list[float](), list[int]()
 
-    def started(self, lane: int, observation: Any, mask: Any = None) -> None:
-        """A lane begins an episode. `mask` is the packed one from `info`."""
-        row = self.open
-        row["observation"][lane], row["episode"][lane] = observation, self._episodes
-        row["t"][lane] = row["return"][lane] = 0
-        self._episodes += 1
+    def started(self, lanes: int | np.ndarray, observation: Any, mask: Any = None, agent: Any = None) -> None:
+        """One lane begins an episode, or an array of them. `mask` is the packed one from `info`."""
+        row, first = self.open, self._episodes
+        self._episodes += 1 if isinstance(lanes, int) else len(lanes)
+        row["episode"][lanes] = first if isinstance(lanes, int) else np.arange(first, self._episodes)
+        row["observation"][lanes] = observation
+        row["t"][lanes] = row["return"][lanes] = 0
         if self._view:
-            one = slice(lane, lane + 1)
-            row["view"][one] = self._view.first_rows(row["observation"][one], None if mask is None else mask[None])
+            some = np.atleast_1d(lanes)
+            masks = None if mask is None else np.atleast_2d(mask)
+            row["view"][some] = self._view.first_rows(row["observation"][some], masks, agent)
+
+    def open_rows(self, lanes: np.ndarray) -> np.ndarray:
+        return self._kept_bytes[lanes].view(self.dtype)
 
     def acted(self, lanes: Lanes, action: Any, unit_action: Any, log_prob: Any) -> None:
         row = self.open

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from gymnasium import Space
@@ -25,14 +25,25 @@ _NO_SENSES: dict[str, Any] = {
 }
 
 
+class Team(NamedTuple):
+    """In a game, the agents that one policy plays."""
+
+    size: int = 0  # 0 outside a game.
+    state_width: int = 0  # Of the game's global state, if the algorithm needs it.
+
+
+ALONE = Team()
+
+
 class Spaces:
     """`observation` and `action` are Gymnasium's spaces; `observations` and `actions` lay their values out.
 
     `view` is what a policy with these `senses` makes of an observation.
     """
 
-    def __init__(self, observation: Space, action: Space, senses: Senses | None = None) -> None:
-        self.observation, self.action = observation, action
+    def __init__(self, observation: Space, action: Space, senses: Senses | None = None, team: Team = ALONE) -> None:
+        self.observation, self.action, self.team = observation, action, team
+        self.roster: Any = getattr(observation, "roster", None)  # If these are a whole game's.
         self.observations, self.actions = Layout(observation, "observation"), Actions(action)
         self.senses = (senses or Senses()).located(observation)
         self.view = View(self.observations, self.actions, self.senses)
@@ -48,7 +59,7 @@ class Spaces:
         return f"Spaces({self.observation}, {self.action})"
 
     def __reduce__(self) -> tuple[type, tuple]:
-        return Spaces, (self.observation, self.action, self.senses)
+        return Spaces, (self.observation, self.action, self.senses, self.team)
 
     @classmethod
     def raw(cls, observation: Space, action: Space) -> Self:
@@ -56,12 +67,13 @@ class Spaces:
         return cls(observation, action, Senses(mask=None))
 
     def sensing(self, senses: Senses | None = None, **changes: Any) -> "Spaces":
-        return Spaces(self.observation, self.action, replace(senses or self.senses, **changes))
+        return Spaces(self.observation, self.action, replace(senses or self.senses, **changes), self.team)
 
     def to_json(self) -> dict[str, Any]:
         steps = [{"object": name_of(step)} if callable(step) else str(step) for step in self.senses.preprocess]
         described = {"observation": _describe(self.observation), "action": _describe(self.action)}
-        return encode(described | {"senses": vars(self.senses) | {"preprocess": steps}})
+        senses = {name: value for name, value in vars(self.senses).items() if name != "agents" or value}
+        return encode(described | {"senses": senses | {"preprocess": steps}})
 
     @staticmethod
     def stored_senses(stored: dict[str, Any]) -> dict[str, Any]:
@@ -73,17 +85,24 @@ class Spaces:
         senses, own = cls.stored_senses(stored), iter(functions)
         steps: Any = [step if isinstance(step, str) else next(own, None) for step in senses["preprocess"]]
         observation, action = (_build(decode(stored[name])) for name in ("observation", "action"))
-        return cls(observation, action, Senses(**senses | {"preprocess": steps}))
+        return cls(observation, action, Senses(**decode(senses) | {"preprocess": steps}))
+
+    def mismatch(self, other: "Spaces") -> str | None:
+        """Which space a policy for these would misread. An observation's bounds do not matter to it."""
+        for kind, bounds in (("observation", False), ("action", True)):
+            ours, theirs = (_meaning(_describe(getattr(each, kind)), bounds) for each in (self, other))
+            if ours != theirs:
+                return kind
+        return None
 
     def require_match(self, other: "Spaces", owner: str, other_owner: str) -> None:
-        """Refuses spaces that a policy for these would misread. An observation's bounds do not matter to it."""
-        for kind, bounds in (("observation", False), ("action", True)):
-            ours, theirs = getattr(self, kind), getattr(other, kind)
-            if _meaning(_describe(ours), bounds) != _meaning(_describe(theirs), bounds):
-                raise PacelineError(
-                    f"{owner} has the {kind} space {ours}, but {other_owner} has {theirs}. "
-                    "Use an environment with the same spaces."
-                )
+        if self.roster and other.roster:
+            self.roster.require_match(other.roster, owner, other_owner)
+        elif kind := "observation" if self.roster or other.roster else self.mismatch(other):
+            raise PacelineError(
+                f"{owner} has the {kind} space {getattr(self, kind)}, but {other_owner} has {getattr(other, kind)}. "
+                "Use an environment with the same spaces."
+            )
 
 
 def _describe(space: Space) -> dict[str, Any]:

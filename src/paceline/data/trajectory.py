@@ -23,23 +23,28 @@ class Trajectory(NamedTuple):
     weight: Any = None  # From prioritised replay: each lane's importance weight.
     carry: Any = None  # With memory: the carry before each row, or from replay only that before `burn_in`.
     burn_in: Any = None  # From replay with memory: the views of the rows before these, and which are real.
+    state: Any = None  # In a game, if the algorithm needs it: the global state at the observation, as a vector.
+    next_state: Any = None
 
 
 def arrange(rows: np.ndarray, lanes: int, time: int) -> tuple[np.ndarray, np.ndarray]:
-    """The recorder's rows as a `[time, lane]` grid, padded at the end of each lane, and which cells are real.
-
-    `time` grows by a quarter, or else doubles until the longest lane fits, so that compiled code meets few shapes.
-    """
+    """The recorder's rows as a `[time, lane]` grid, padded at the end of each lane, and which cells are real."""
     order = np.argsort(rows["lane"], kind="stable")
     counts = np.bincount(rows["lane"], minlength=lanes)
-    if time < counts.max() <= time + time // 4:
-        time += time // 4
-    while time < counts.max():
-        time *= 2
+    time = padded_length(time, counts.max())
     valid = np.arange(time)[:, None] < counts
     grid = np.zeros((time, lanes), rows.dtype)
     grid.T[valid.T] = rows[order]
     return grid, valid
+
+
+def padded_length(time: int, longest: int) -> int:
+    """`time` grows by a quarter, or else doubles until `longest` fits, so that compiled code meets few shapes."""
+    if time < longest <= time + time // 4:
+        time += time // 4
+    while time < longest:
+        time *= 2
+    return time
 
 
 def to_trajectory(grid: np.ndarray, valid: np.ndarray, spaces: Spaces) -> Trajectory:
@@ -53,4 +58,5 @@ def to_trajectory(grid: np.ndarray, valid: np.ndarray, spaces: Spaces) -> Trajec
         grid["terminated"].copy(),
         grid["truncated"].copy(),
         valid,
+        **{name: grid[name].copy() for name in ("state", "next_state") if spaces.team.state_width},
     )

@@ -35,6 +35,7 @@ class Senses:
     previous_action: bool = False
     previous_reward: bool = False
     images: bool = True  # Whether images are told from other arrays.
+    agents: Any = ()  # The ids that a view tells apart. "auto" becomes those of the game.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "preprocess", Preprocess.parse(self.preprocess))
@@ -53,7 +54,7 @@ def _one_by_one(function: Callable[[Tree], Tree], before: Layout, after: Layout,
 class View:
     """Where there is nothing to add, a view `is_raw`: the observation itself.
 
-    Otherwise it is a dict of "observation", and perhaps "action_mask" and "previous".
+    Otherwise it is a dict of "observation", and perhaps "action_mask" and "previous", which ends with the agent's id.
     """
 
     def __init__(self, observations: Layout, actions: Actions, senses: Senses) -> None:
@@ -75,7 +76,9 @@ class View:
                 self._add_function(step)
             elif hasattr(step, "change"):
                 self._add_change(step)
-        self.previous_size = senses.previous_reward + senses.previous_action * actions.width
+        if senses.agents == "auto":
+            raise PacelineError("agent_id is for games of several agents. Leave it out.")
+        self.previous_size = senses.previous_reward + senses.previous_action * actions.width + len(senses.agents)
         self.is_raw = not (self._stages or self.stack > 1 or self.masks or self.previous_size)
         self.seen = self.layout = observations
         if not self.is_raw:
@@ -85,8 +88,11 @@ class View:
             parts |= {"previous": Box(-np.inf, np.inf, (self.previous_size,))} if self.previous_size else {}
             self.layout = Layout(Dict(parts), "view")
 
-    def first(self, observation: Tree, mask: Any, each: Mapper = _one_by_one) -> Tree:
-        """The views that start a batch of episodes. `mask` is the packed one from `info`, if it is there."""
+    def first(self, observation: Tree, mask: Any, each: Mapper = _one_by_one, *, agent: Any = None) -> Tree:
+        """The views that start a batch of episodes. `mask` is the packed one from `info`, if it is there.
+
+        `agent` has each one's place in the senses' `agents`.
+        """
         if self.is_raw:
             return observation
         frame = self.frame(observation, each)
@@ -96,6 +102,12 @@ class View:
         if self.previous_size:
             leaf = branch(frame, self.frames.leaves[0][0])
             view["previous"] = leaf.__array_namespace__().zeros((len(leaf), self.previous_size), np.float32)
+        if ids := len(self._senses.agents):
+            if agent is None:
+                raise PacelineError(
+                    f"This policy reads which agent it plays. Use its for_agent(id), with one of {self._senses.agents}."
+                )
+            view["previous"][np.arange(len(agent)), agent - ids] = 1
         return view
 
     def following(
@@ -105,12 +117,12 @@ class View:
             return observation
         view = self._with_mask(self.pushed(before["observation"], self.frame(observation, each)), observation, mask)
         if self.previous_size:
-            view["previous"] = self._previous(unit_action, reward.astype(np.float32))
+            view["previous"] = self._previous(before["previous"], unit_action, reward.astype(np.float32))
         return view
 
-    def first_rows(self, observations: np.ndarray, masks: Any) -> np.ndarray:
+    def first_rows(self, observations: np.ndarray, masks: Any, agent: Any = None) -> np.ndarray:
         """`first`, between arrays of rows."""
-        return self.layout.from_tree(self.first(self._observations.fields(observations), masks))
+        return self.layout.from_tree(self.first(self._observations.fields(observations), masks, agent=agent))
 
     def following_rows(self, before: np.ndarray, observations: np.ndarray, masks: Any, unit: Any, reward: Any) -> Any:
         trees = self.layout.fields(before), self._observations.fields(observations), masks, self._actions.fields(unit)
@@ -139,7 +151,7 @@ class View:
             mask = self.masks.coded(flat[0].__array_namespace__().concatenate(flat, axis=1))
         return {"observation": seen} | ({MASK: mask} if self.masks else {})
 
-    def _previous(self, unit_action: Tree, reward: Any) -> Any:
+    def _previous(self, before: Any, unit_action: Tree, reward: Any) -> Any:
         xp, pieces = reward.__array_namespace__(), []
         for path, part in self._actions.parts.items() if self._senses.previous_action else ():
             action = branch(unit_action, path)
@@ -150,6 +162,8 @@ class View:
                 pieces.append(action.clip(part.unit_low, part.unit_high).reshape(len(action), -1))
         if self._senses.previous_reward:  # Squashed, since rewards come in any size.
             pieces.append((xp.sign(reward) * xp.log1p(xp.abs(reward)))[:, None])
+        if ids := len(self._senses.agents):
+            pieces.append(before[:, -ids:])
         return xp.concatenate([piece.astype(np.float32) for piece in pieces], axis=1)
 
     def _take_out_mask(self, masks: Masks) -> None:

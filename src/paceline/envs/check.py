@@ -11,11 +11,13 @@ import gymnasium
 import numpy as np
 from gymnasium.spaces import Box
 
-from paceline.data.actions import Interval
+from paceline.data.actions import Actions, Interval
 from paceline.data.layout import MisfitError, branch, pack_reward
 from paceline.data.layout import field as part_of
 from paceline.data.masks import Masks, mask_in
+from paceline.data.roster import DUE
 from paceline.data.spaces import Spaces
+from paceline.envs.local import original
 from paceline.envs.source import EnvLike, EnvSource
 from paceline.errors import PacelineError
 
@@ -46,12 +48,13 @@ def check(env: EnvLike, env_kwargs: Mapping[str, Any] | None = None) -> Findings
     with closing(source.make_single()) as first, closing(source.make_single()) as second:
         try:
             spaces = Spaces(first.observation_space, first.action_space)
-            if first.unwrapped is second.unwrapped:
+            if original(first) is original(second):
                 raise PacelineError(
                     f"{source.name} gives the same object at each call. Make a new environment each time."
                 )
-            _check_repeatable(_Player(first, spaces, findings), _Player(second, spaces, findings), findings)
-            _check_episodes(_Player(first, spaces, findings), findings)
+            player = _GamePlayer if spaces.roster else _Player
+            _check_repeatable(player(first, spaces, findings), player(second, spaces, findings), findings)
+            _check_episodes(player(first, spaces, findings), findings)
         except PacelineError as error:
             findings.errors.append(str(error))
     findings.errors, findings.warnings = (list(dict.fromkeys(each)) for each in (findings.errors, findings.warnings))
@@ -77,21 +80,7 @@ class _Player:
             step = self._reset(None) if step.terminated or step.truncated else self._step(self._choose(actions), count)
 
     def _choose(self, actions: gymnasium.Space) -> Any:
-        """A random action, among those that the mask allows."""
-        if self._mask is None:
-            return actions.sample()
-        layout, masks = self.spaces.actions, Masks(self.spaces.actions)
-        try:
-            if masks.unusable((mask := masks.pack(self._mask))[None])[0]:
-                raise MisfitError(masks.describe_unusable(mask))
-        except MisfitError as error:
-            raise PacelineError(f"The {error}. Give a 1 or 0 for each choice, and allow at least one.") from None
-        action, start = layout.stack([actions.sample()]), 0
-        for path, part in masks.parts.items():
-            for index, count in np.ndenumerate(part.counts):
-                allowed, start = np.flatnonzero(mask[start : start + count]), start + count
-                part_of(action, path)[(0, *index)] = part.start[index] + actions.np_random.choice(allowed)
-        return layout.unpack(action[0])
+        return _allowed_action(self.spaces.actions, actions, self._mask)
 
     def _reset(self, seed: int | None) -> _Step:
         result = self._call("reset", lambda: self.env.reset(seed=seed))
@@ -147,6 +136,43 @@ class _Player:
         except Exception as error:
             fix = " Define reset(self, *, seed=None, options=None)." if "'seed'" in str(error) else ""
             raise PacelineError(f"{method} raised {type(error).__name__}: {error}.{fix}") from error
+
+
+class _GamePlayer(_Player):
+    """A `Game` has checked each agent's values, and gives them as one record."""
+
+    def _choose(self, actions: gymnasium.Space) -> Any:
+        roster, joint = self.spaces.roster, np.zeros(1, self.spaces.roster.action_dtype)
+        record = roster.records(self._last)
+        for agent in np.flatnonzero(record["flags"] & DUE):
+            kind, place = roster.kind_of[agent], roster.place_of[agent]
+            own, seen = roster.kinds[kind], roster.kinds[kind].observations.unpack(record[f"observation {kind}"][place])
+            mask = record[f"mask {kind}"][place] if record["has_mask"][agent] else mask_in(seen, None)
+            (space := copy.deepcopy(own.action)).seed(int(actions.np_random.integers(2**31)))
+            joint[f"action {kind}"][0, place] = own.actions.pack(_allowed_action(own.actions, space, mask))
+        return joint.view(np.uint8)
+
+    def _observation(self, observation: Any, when: str) -> np.ndarray:
+        self._last = observation.copy()
+        return self._last[None]
+
+
+def _allowed_action(layout: Actions, actions: gymnasium.Space, mask: Any) -> Any:
+    """A random one."""
+    if mask is None:
+        return actions.sample()
+    masks = Masks(layout)
+    try:
+        if masks.unusable((mask := masks.pack(mask))[None])[0]:
+            raise MisfitError(masks.describe_unusable(mask))
+    except MisfitError as error:
+        raise PacelineError(f"The {error}. Give a 1 or 0 for each choice, and allow at least one.") from None
+    action, start = layout.stack([actions.sample()]), 0
+    for path, part in masks.parts.items():
+        for index, count in np.ndenumerate(part.counts):
+            allowed, start = np.flatnonzero(mask[start : start + count]), start + count
+            part_of(action, path)[(0, *index)] = part.start[index] + actions.np_random.choice(allowed)
+    return layout.unpack(action[0])
 
 
 def _check_repeatable(first: _Player, second: _Player, findings: Findings) -> None:

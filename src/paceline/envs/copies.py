@@ -12,7 +12,7 @@ from paceline.data.masks import LATE_MASK, Masks
 from paceline.data.seeds import stream
 from paceline.envs.group import Begun, Group, Steps
 from paceline.envs.history import History, Start
-from paceline.envs.local import Local
+from paceline.envs.local import Local, original
 from paceline.envs.source import EnvSource
 from paceline.envs.vector import Vector
 from paceline.errors import PacelineError
@@ -83,7 +83,7 @@ class Copies:
     def first(self) -> Any:
         """The first environment itself, if it is in this process."""
         if isinstance(self.group, Local):
-            return self.group.envs[0].unwrapped
+            return original(self.group.envs[0])
         return self.group.env.unwrapped if isinstance(self.group, Vector) else None
 
     def seed(self, seeds: Iterable[int]) -> None:
@@ -93,7 +93,12 @@ class Copies:
         self._early: dict[int, Begun] = {}
 
     def offers_masks(self) -> bool:
-        """Whether `info` has a mask. That takes the first resets, whose results are kept for `reset`."""
+        """Whether `info` has a mask."""
+        self._expects_no_mask = all(each.mask is None for each in self.first_resets())
+        return not self._expects_no_mask
+
+    def first_resets(self) -> list[Begun]:
+        """Taken early, and kept for `reset`."""
         try:
             while not self._early:
                 self._early = {each.lane: each for each in self._reset(range(self.count), None)}
@@ -101,8 +106,7 @@ class Copies:
             raise
         except Exception:
             self.remake()  # It may need `call_envs` first. If not, the real first reset raises this again.
-        self._expects_no_mask = all(each.mask is None for each in self._early.values())
-        return not self._expects_no_mask
+        return list(self._early.values())
 
     def reset(self, lanes: Sequence[int], wait_for: int | None = None) -> list[Begun]:
         others = [lane for lane in lanes if lane not in self._early] if self._early else lanes

@@ -11,6 +11,7 @@ import numpy as np
 from paceline.data.layout import FLOAT32_MAX, MisfitError, pack_reward
 from paceline.data.masks import MASK
 from paceline.data.spaces import Spaces
+from paceline.envs.games import Game
 from paceline.envs.group import Begun, Seeds, Steps, snapshot
 from paceline.envs.source import EnvSource
 from paceline.errors import PacelineError
@@ -33,7 +34,7 @@ class Local:
             self.culprit = lane
             self.envs[lane] = self._source.make_single()
         self.culprit, first = None, self.envs[self._lanes[0]]
-        if len({id(env.unwrapped) for env in self.envs.values()}) < len(self._lanes):
+        if len({id(original(env)) for env in self.envs.values()}) < len(self._lanes):
             raise PacelineError(
                 f"{len(self._lanes)} copies of {self._source.name} are needed, but they would all be one object. "
                 "Pass its id, or a function that makes a new environment at each call."
@@ -120,6 +121,11 @@ class Local:
     def close(self) -> None:
         while self.envs and not self._source.ready_made:
             self.envs.popitem()[1].close()
+
+
+def original(env: gymnasium.Env) -> Any:
+    """The user's own object."""
+    return env.original if isinstance(env, Game) else env.unwrapped
 
 
 def _generator_of(env: gymnasium.Env) -> Any:

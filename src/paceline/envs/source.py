@@ -15,13 +15,15 @@ from gymnasium.vector import VectorEnv
 from paceline.data.preprocess import AtariFrames
 from paceline.data.view import Senses
 from paceline.envs.compiled import GYMNAX, CompiledEnv, Gymnax, is_gymnax
+from paceline.envs.game_ids import game_maker
+from paceline.envs.games import as_game, is_game
 from paceline.envs.wrappers import wrap
 from paceline.errors import PacelineError, how_to_install, name_of
 from paceline.files.plain import NotPlainError, decode, encode
 from paceline.settings import checked
 
 Made = gymnasium.Env | VectorEnv | CompiledEnv
-EnvLike = str | Callable[..., Any] | Made
+EnvLike = Any  # An id, a function that makes an environment or a game, or one that is made.
 
 _EXTRAS = {"box2d": "box2d", "mujoco": "mujoco"}
 ATARI_IDS = r"ALE/|\w+NoFrameskip-v"
@@ -38,13 +40,21 @@ def import_name(reference: str) -> Any:
 
 
 class EnvSource:
-    """Its environments have the wrapper that `senses` names, if any."""
+    """Its environments have the wrapper that `senses` names, if any. A game is a single one, perhaps `with_state`."""
 
-    def __init__(self, env: EnvLike, kwargs: Mapping[str, Any] | None = None, senses: Senses | None = None) -> None:
-        self.ready_made = isinstance(env, Made) or is_gymnax(env)
+    def __init__(
+        self,
+        env: EnvLike,
+        kwargs: Mapping[str, Any] | None = None,
+        senses: Senses | None = None,
+        *,
+        with_state: bool = False,
+    ) -> None:
+        self.ready_made, self.with_state = isinstance(env, Made) or is_gymnax(env) or is_game(env), with_state
         if not (self.ready_made or isinstance(env, str) or callable(env)):
             raise PacelineError(
-                f"An environment must be a Gymnasium id or a function that makes a gymnasium.Env, got {env!r:.80}."
+                f"An environment must be a Gymnasium id or a function that makes a gymnasium.Env, "
+                f"or the same for a PettingZoo game. Got {env!r:.80}."
             )
         if not isinstance(kwargs, Mapping | None):
             raise PacelineError(f"env_kwargs must map names to values, got {kwargs!r:.80}.")
@@ -76,8 +86,13 @@ class EnvSource:
             env = self._make_by_name(self.env) if isinstance(self.env, str) else self._call(self.env)
         if is_gymnax(env):
             env = Gymnax(*env) if isinstance(env, tuple) else Gymnax(env)
+        if is_game(env):
+            refuse_wrapper(self.senses)
+            return as_game(env, with_state=self.with_state)
         if not isinstance(env, Made):
-            raise PacelineError(f"{self.name} gave {env!r:.80}. It must return one gymnasium.Env.")
+            raise PacelineError(
+                f"{self.name} gave {env!r:.80}. It must return one gymnasium.Env, or a game with possible_agents."
+            )
         kind, wrapper = _kind_of(env), self.senses.preprocess.wrapper
         for space in ("observation_space", "action_space"):
             if getattr(env, name := f"single_{space}" if kind == "vector" else space, None) is None:
@@ -111,7 +126,10 @@ class EnvSource:
     def without_main(self) -> "EnvSource":
         """One that another process can use, which does not have the script that this one runs."""
         in_script = isinstance(self.env, str) and self.env.startswith("__main__:")
-        return EnvSource(import_name(self.env) if in_script else self.env, self.kwargs, self.senses)
+        env = import_name(self.env) if in_script else (_plain_id(self.env) and game_maker(self.env)) or self.env
+        source = EnvSource(env, self.kwargs, self.senses, with_state=self.with_state)
+        source.name = self.name
+        return source
 
     def lacks(self, method: str) -> PacelineError:
         return PacelineError(f"{self.name} has no method {method!r}. Check the spelling.")
@@ -181,7 +199,8 @@ class EnvSource:
         if (limit := kwargs.get("max_episode_steps")) not in (None, -1):  # To Gymnasium, -1 is no limit.
             kwargs["max_episode_steps"] = checked("max_episode_steps", limit, int, at_least=1)
         try:
-            return gymnasium.make(name, **kwargs)
+            game = game_maker(name) if _plain_id(name) else None
+            return game(**self.kwargs) if game else gymnasium.make(name, **kwargs)
         except gymnasium.error.DependencyNotInstalled as error:
             extra = next((extra for word, extra in _EXTRAS.items() if word in str(error).lower()), None)
             fix = how_to_install(extra) if extra else str(error)
@@ -197,6 +216,11 @@ class EnvSource:
                 raise
             cause = str(error).partition(" was raised from")[0]
             raise PacelineError(f"{name} cannot be made with the env_kwargs {self.kwargs}: {cause}.") from error
+
+
+def refuse_wrapper(senses: Senses) -> None:
+    if wrapper := senses.preprocess.wrapper:
+        raise PacelineError(f"{wrapper} cannot wrap a game, whose agents share its steps. Wrap the game yourself.")
 
 
 def _kind_of(env: Made) -> Any:

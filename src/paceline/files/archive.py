@@ -16,7 +16,7 @@ from safetensors.numpy import save_file
 from paceline.errors import PacelineError
 from paceline.files.plain import Arrays
 
-FORMAT_VERSIONS = {"policy": 2, "checkpoint": 2, "run": 2}
+FORMAT_VERSIONS = {"policy": 3, "checkpoint": 3, "run": 3}
 PARTIAL = ".partial"
 
 
@@ -41,11 +41,16 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_archive(path: Path, kind: str, header: Any, arrays: Arrays) -> None:
+    with replacing(path) as partial:
+        save_archive(partial, kind, header, arrays)
+
+
+def save_archive(partial: Path, kind: str, header: Any, arrays: Arrays) -> None:
+    """Into a file from `replacing`."""
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     text = json.dumps(header, allow_nan=False)
     metadata = {"paceline": kind, "version": str(FORMAT_VERSIONS[kind]), "header": text}
-    with replacing(path) as partial:
-        save_file(arrays, partial, metadata | {"crc32": _checksum(text, arrays)})
+    save_file(arrays, partial, metadata | {"crc32": _checksum(text, arrays)})
 
 
 def read_archive(path: Path, kind: str) -> tuple[Any, Arrays]:

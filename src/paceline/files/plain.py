@@ -45,6 +45,14 @@ def encode(value: Any, arrays: Arrays | None = None) -> Any:
     raise NotPlainError(f"a {kind.__name__} is not plain data (numbers, text, arrays, lists, tuples, sets, dicts)")
 
 
+def is_plain(value: Any) -> bool:
+    try:
+        encode(value, {})
+    except NotPlainError:
+        return False
+    return True
+
+
 def require_plain(value: Any, name: str) -> Any:
     """`value`, if a checkpoint can hold it. `name` is what the error calls it."""
     try:

@@ -19,11 +19,15 @@ from paceline.policy.policy import Policy
 
 class PolicyActor:
     def __init__(self, policy: Policy, lanes: int, *, explore: bool, log_probs: bool = False) -> None:
-        self.lanes, self.explore, self.log_probs = lanes, explore, log_probs
+        self.explore, self.log_probs = explore, log_probs
+        self._lay_out(policy, [0] * lanes)
+
+    def _lay_out(self, policy: Policy, streams: list[int]) -> None:
+        self.lanes = lanes = len(streams)
         self._carry = policy.initial_carry(lanes)
         self._starting, self._ones = np.ones(lanes, bool), np.ones(lanes, np.uint64)
         self.set_policy(policy)
-        self.seed([0] * lanes)
+        self.seed(streams)
 
     def set_policy(self, policy: Policy) -> None:
         self.leaves, self.structure = jax.tree.flatten(policy)
@@ -38,6 +42,12 @@ class PolicyActor:
     def seed(self, streams: list[int]) -> None:
         self._keys = key_bits(streams)
         self._counters = self._keys.view("<u8")[:, 0]
+
+    def widen(self, streams: list[int]) -> None:
+        """Adds lanes, to make one for each stream. Those that it has go on as they are."""
+        had, policy = self.state(), jax.tree.unflatten(self.structure, self.leaves)
+        self._lay_out(policy, streams)
+        self.restore([np.concatenate([old, new[len(old) :]]) for old, new in zip(had, self.state(), strict=True)])
 
     def reset_episode(self, lane: int) -> None:
         self._starting[lane] = True

@@ -1,5 +1,6 @@
 """A trained policy as users hold it: raw observations in, the environment's actions out."""
 
+import copy
 import secrets
 from collections.abc import Callable
 from dataclasses import replace
@@ -21,20 +22,21 @@ from paceline.maths.compiling import jit
 from paceline.networks.torso import Carry
 from paceline.policy.acting import PolicyActor
 from paceline.policy.policy import Policy
-from paceline.policy.storage import read_policy, write_policy
+from paceline.policy.storage import read_policy, write_policies
 from paceline.policy.viewer import Viewer
 
 
 class Agent:
     """A snapshot of a policy: later training does not change it, and neither does acting.
 
-    `about` says where it came from: `env`, `steps` and, for a best policy, `score`.
+    `about` says where it came from: `env`, `steps`, from a game `agents`, and for a best policy `score`.
     """
 
     def __init__(self, policy: Policy, about: dict[str, Any] | None = None, *, seed: int | None = None) -> None:
         self.policy, self.about = policy, about or {}
         self.observation_space, self.action_space = policy.spaces.observation, policy.spaces.action
         self.path: Path | None = None
+        self._id: Any = None
         self._viewer, self._actor = Viewer(policy.spaces), PolicyActor(policy, 1, explore=False)
         self._actor.seed([stream(secrets.randbits(64) if seed is None else seed, "agent")])
 
@@ -60,6 +62,14 @@ class Agent:
         self._viewer.acted(unit)
         return spaces.actions.unpack(action[0])
 
+    def for_agent(self, agent: Any) -> "Agent":
+        """A copy to play that agent of a game: it has a memory of its own, and knows its id if the policy reads it."""
+        own = copy.copy(self)
+        own._id, own._viewer = agent, Viewer(self.policy.spaces, agent)
+        own._actor.seed([stream(int(self._actor.state()[0].view("<u8").item()), f"agent {agent}")])
+        own._actor.reset_episode(0)
+        return own
+
     def reset_episode(self) -> None:
         """Clears what the policy carries from step to step. Call it before each episode."""
         self._actor.reset_episode(0)
@@ -78,7 +88,7 @@ class Agent:
         unit = spaces.actions.to_unit(spaces.actions.stack(actions))
         if not count:
             return np.zeros(0, np.float32)
-        views, spaces = Viewer(spaces).see_episode(observations, action_masks, unit, rewards)
+        views, spaces = Viewer(spaces, self._id).see_episode(observations, action_masks, unit, rewards)
         rows = np.arange(1 << count.bit_length()) % count  # Padded to a power of two, to compile few shapes.
         trees = spaces.view.layout.tree(views[rows]), spaces.actions.unit_tree(unit[rows])
         return np.array(_compiled_log_probs()(replace(self.policy, spaces=spaces), *trees))[:count]
@@ -88,7 +98,7 @@ class Agent:
         return self.policy.weights()
 
     def save(self, path: str | PathLike[str]) -> None:
-        write_policy(Path(path).expanduser(), self.policy, self.about)
+        write_policies({Path(path).expanduser(): (self.policy, self.about)})
 
 
 def load(
@@ -104,6 +114,14 @@ def load(
     agent = Agent(*read_policy(file, {"network": network, "distribution": distribution}, preprocess), seed=seed)
     agent.path = file
     return agent
+
+
+def load_policies(folder: str | PathLike[str], **own: Any) -> dict[str, Agent]:
+    """The policies of a game, by name, from a run's `best` or `last`. Each is read as by `load`."""
+    path = Path(folder).expanduser()
+    if not (files := sorted(file for file in path.glob("[!.]*") if file.is_file())) or (path / "config.json").exists():
+        raise PacelineError(f"{path} is not a folder of policies. A run with several has them in best and last.")
+    return {file.name: load(file, **own) for file in files}
 
 
 @cache

@@ -14,6 +14,7 @@ from paceline.data.spaces import Spaces
 from paceline.data.trajectory import Trajectory
 from paceline.maths import Distribution, Mixture, Moments
 from paceline.maths.distributions import restrict
+from paceline.maths.masks import where_lanes
 from paceline.networks.actors import uniform
 from paceline.networks.features import Features, Inputs
 from paceline.networks.packed import Packed, with_vector
@@ -85,10 +86,11 @@ class Policy:
             distribution = Mixture(distribution, random, self.epsilon)
         return distribution, carry
 
-    def latents(self, network: Packed, rows: Trajectory) -> tuple[Any, Any]:
+    def latents(self, network: Packed, rows: Trajectory, anew: Any = None) -> tuple[Any, Any]:
         """What the head of `network` reads at each row's observation, and at its next one, as `[time, lane, ...]`.
 
-        Memory starts from the first of `rows.carry`. Compiling drops a result that is not used.
+        Memory starts from the first of `rows.carry`, and is empty at the next observations that `anew` marks.
+        Compiling drops a result that is not used.
         """
         now, later = (over_rows(self.features, views) for views in (rows.observation, rows.next_observation))
         if not self.remembers:
@@ -97,6 +99,8 @@ class Policy:
                 return embedded, over_rows(network.embed, later)
             return embedded, with_vector(later, _reusing(network, now, Features.of(embedded).vector, later))
         torso, (vectors, _, after) = network.torso, self.unroll(network, rows)
+        if anew is not None:
+            after = jax.vmap(where_lanes, (0, None, 0))(anew, self.initial_carry(anew.shape[1]), after)
         next_vectors = over_rows(
             lambda each, carry: torso.remember(torso.encode(Features.of(each)), carry)[0], later, after
         )

@@ -1,5 +1,7 @@
 """Policy files."""
 
+from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,8 @@ import numpy as np
 from paceline.data.preprocess import Preprocess
 from paceline.data.spaces import Spaces
 from paceline.errors import PacelineError, name_of
-from paceline.files.archive import read_archive, write_archive
+from paceline.files.archive import read_archive, replacing, save_archive
+from paceline.files.plain import Arrays
 from paceline.maths import Moments
 from paceline.networks.heads import Architecture
 from paceline.networks.packed import Packed
@@ -25,18 +28,28 @@ def describe(policy: Policy) -> dict[str, Any]:
     return {"spaces": policy.spaces.to_json(), "network": network}
 
 
-def write_policy(path: Path, policy: Policy, about: dict[str, Any]) -> None:
-    weights = policy.weights()
-    if broken := [name for name, array in weights.items() if not np.isfinite(array).all()]:
-        raise PacelineError(f"{broken[0]} is not finite, so {path} was not written. Try a lower learning_rate.")
-    write_archive(path, "policy", describe(policy) | {"about": about}, weights)
+def write_policies(policies: Mapping[Path, tuple[Policy, dict[str, Any]]]) -> None:
+    """Each with what is said about it. No file is replaced until all are written."""
+    with ExitStack() as stack:
+        for path, (policy, about) in policies.items():
+            weights = policy.weights()
+            if broken := [name for name, array in weights.items() if not np.isfinite(array).all()]:
+                raise PacelineError(f"{broken[0]} is not finite, so {path} was not written. Try a lower learning_rate.")
+            save_archive(stack.enter_context(replacing(path)), "policy", describe(policy) | {"about": about}, weights)
 
 
 def read_policy(path: Path, own: dict[str, Any], preprocess: Any) -> tuple[Policy, dict[str, Any]]:
     """`own` has the user's functions, or None, by the names of the settings that they were."""
     if path.is_dir():
+        if path.name in ("best", "last") and not (path / "config.json").exists():
+            raise PacelineError(f"{path} is a folder of a game's policies. Load one of them, or use load_policies.")
         raise PacelineError(f"{path} is a folder. A run's policies are the files {path / 'best'} and {path / 'last'}.")
     header, arrays = read_archive(path, "policy")
+    return build_policy(path, header, arrays, own, preprocess), header["about"]
+
+
+def build_policy(path: Any, header: dict[str, Any], arrays: Arrays, own: dict[str, Any], preprocess: Any) -> Policy:
+    """From what `describe` and `weights` gave. `path` is what errors call it."""
     spaces = _spaces(path, header["spaces"], checked("preprocess", preprocess, Preprocess))
     module = _module(path, header["network"], spaces, own)
     blank = Policy.of(spaces, module, normalize="normalizer.mean" in arrays, epsilon=arrays.get("epsilon"))
@@ -50,7 +63,7 @@ def read_policy(path: Path, own: dict[str, Any], preprocess: Any) -> tuple[Polic
     weights = {name.removeprefix("network."): array for name, array in arrays.items()}
     normalizer = blank.normalizer and Moments(*(arrays[f"normalizer.{name}"] for name in Moments._fields))
     policy = replace(blank, network=Packed.from_named(blank.network.packing, weights), normalizer=normalizer)
-    return jax.device_put(policy), header["about"]
+    return jax.device_put(policy)
 
 
 def _spaces(path: Path, stored: dict[str, Any], preprocess: Preprocess) -> Spaces:

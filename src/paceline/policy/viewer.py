@@ -16,8 +16,12 @@ _ADVICE = {MASK: "Pass the environment's mask, with a 1 for each choice that is 
 class Viewer:
     """A mask is obeyed even if the policy was trained with none, so each view comes with the spaces that it is of."""
 
-    def __init__(self, spaces: Spaces) -> None:
-        self._spaces, self._observation = spaces, spaces.observations.zeros(1)
+    def __init__(self, spaces: Spaces, agent: Any = None) -> None:
+        """`agent` is the id of the one that it plays in a game."""
+        self._spaces, self._observation, known = spaces, spaces.observations.zeros(1), spaces.senses.agents
+        if known and agent is not None and agent not in known:
+            raise PacelineError(f"This policy knows the agents {known}, not {agent!r}.")
+        self._agent = np.array([known.index(agent)]) if agent in known else None
         self._view: Any = None
         self._unit: Any = None
 
@@ -62,7 +66,7 @@ class Viewer:
         view, senses = self._spaces.view, self._spaces.senses
         masks = view.info_masks.pack(mask)[None] if view.info_masks else None
         if self._view is None:
-            return view.first_rows(self._observation, masks)
+            return view.first_rows(self._observation, masks, self._agent)
         if reward is None and senses.previous_reward:
             raise PacelineError(
                 "This policy reads the last reward. Pass reward=, or call reset_episode() if an episode starts here."

@@ -15,10 +15,14 @@ class SumTree(NamedTuple):
 
     @classmethod
     def start(cls, size: int) -> Self:
+        return cls.of(np.zeros(size, np.float32))
+
+    @classmethod
+    def of(cls, masses: np.ndarray) -> Self:
         levels: list[np.ndarray] = []
-        while not levels or size > 1:
-            size = -(-size // FAN_OUT)
-            levels.append(np.zeros((size, FAN_OUT), np.float32))
+        while not levels or len(masses) > 1:
+            levels.append(np.pad(masses, (0, -len(masses) % FAN_OUT)).reshape(-1, FAN_OUT))
+            masses = levels[-1].sum(1)
         return cls(tuple(levels))
 
     def set(self, index: Int[Array, " row"], mass: Float[Array, " row"]) -> "SumTree":

@@ -63,18 +63,42 @@ class Replay(NamedTuple):
         prioritized: bool,
         burn_in: int | None = None,
         carry: Tree = None,
+        *,
+        joint: bool = False,
     ) -> Self:
-        """`burn_in` is set for a policy with memory. `carry` is one lane's, if rows are to keep theirs."""
-        reach, layout = Reach(spaces.view.stack, burn_in), spaces.view.layout
+        """`burn_in` is set for a policy with memory. `carry` is one agent's, if rows are to keep theirs.
+
+        `joint` rows are a team's, and keep whole stacks of frames.
+        """
+        reach, layout = Reach(1 if joint else spaces.view.stack, burn_in), spaces.view.layout
         shape = (capacity // lanes + 1 + 2 * reach.rows, lanes)
         observation = _newest(layout.tree(layout.zeros(1)), reach)
         action = spaces.actions.unit_tree(np.zeros(1, spaces.actions.unit_dtype))
+        if joint:
+            size, width = spaces.team
+            views, action, carry = jax.tree.map(
+                lambda leaf: leaf[:, None].repeat(size, 1), (observation, action, carry)
+            )
+            status, state = np.zeros((1, size), np.int32), np.zeros((1, width), np.float32)
+            observation = {"agents": views, "status": status, "state": state}
         age = None if reach == Reach() else np.zeros(1, np.int32)
         columns = (observation, action, np.zeros(1, np.float32), np.zeros(1, np.int32), age, carry)
         _require_memory(capacity, sum(leaf.nbytes for leaf in jax.tree.leaves(columns)))
         *stores, age, carry = jax.tree.map(lambda leaf: np.zeros(shape + leaf.shape[1:], leaf.dtype), columns)
         priorities = Priorities(SumTree.start(shape[0] * lanes), np.ones((), np.float32)) if prioritized else None
         return cls(*stores, np.zeros((3, lanes), np.int32), priorities, age, carry, reach)  # type: ignore[call-arg]
+
+    def widened(self, lanes: int) -> "Replay":
+        """With empty lanes added, to make that many."""
+
+        def pad(store: Any) -> np.ndarray:
+            return np.pad(store, [(0, 0), (0, lanes - store.shape[1])] + [(0, 0)] * (store.ndim - 2))
+
+        wide = jax.tree.map(pad, self._replace(priorities=None))
+        if self.priorities is None:
+            return wide
+        masses = pad(np.ravel(self.priorities.tree.levels[0])[: self.reward.size].reshape(self.reward.shape)).ravel()
+        return wide._replace(priorities=self.priorities._replace(tree=SumTree.of(masses)))
 
     def add(self, trajectory: Trajectory) -> "Replay":
         views = (_newest(each, self.reach, 2) for each in (trajectory.observation, trajectory.next_observation))
@@ -205,7 +229,7 @@ def _take(stores: Tree, index: Any, lane: Any) -> Tree:
 
 
 def _rows_equal(a: Array, b: Array) -> Array:
-    return (a == b).reshape(len(a), -1).all(1)
+    return (a == b).all(tuple(range(1, a.ndim)))
 
 
 def _require_memory(capacity: int, row_bytes: int) -> None:

@@ -6,10 +6,10 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from paceline.algorithms.base import Algorithm
 from paceline.algorithms.registry import algorithm_from_json, algorithm_to_json, default_settings, require_algorithm
 from paceline.collect.callback import Hooks
 from paceline.collect.sampler import BatchMode
+from paceline.collect.seating import by_name
 from paceline.envs.copies import Placement
 from paceline.envs.source import EnvSource
 from paceline.errors import PacelineError, name_of, refuse_unknown
@@ -17,13 +17,15 @@ from paceline.settings import fields_of
 from paceline.train.evaluation import Evaluation
 from paceline.train.folder import Checkpoints
 from paceline.train.loggers import Logger
+from paceline.train.members import checked_player, learns, player_to_json
+from paceline.train.self_play import SelfPlay
 
 
 @dataclass(frozen=True)
 class RunConfig:
     """A trainer's arguments, checked."""
 
-    algorithm: Algorithm
+    algorithm: Any  # Or in a game, policies by name.
     source: EnvSource
     placement: Placement
     seed: int
@@ -32,12 +34,25 @@ class RunConfig:
     checkpoints: Checkpoints
     hooks: Hooks
     loggers: list[str | Logger]
+    policy_for: Any = None
+    reward_metric: Any = None
+    self_play: SelfPlay | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.evaluation, Evaluation | None):
             raise PacelineError(f"evaluation must be like Evaluation(every=10_000), got {self.evaluation!r}.")
         if not isinstance(self.checkpoints, Checkpoints):
             raise PacelineError(f"checkpoints must be like Checkpoints(every_seconds=60), got {self.checkpoints!r}.")
+        if self.self_play and isinstance(self.algorithm, Mapping):
+            raise PacelineError("self_play trains one policy for all seats. Pass one algorithm, not a dict.")
+
+    def algorithms(self) -> dict[str, Any]:
+        """Those that learn. One that is given alone has the empty name."""
+        return algorithms_in(self.algorithm)
+
+    def game_options(self) -> dict[str, Any]:
+        options = {name: getattr(self, name) for name in ("policy_for", "reward_metric", "self_play")}
+        return options | {"An evaluation's opponent": self.evaluation and self.evaluation.opponent}
 
     def to_json(self) -> dict[str, Any]:
         evaluation = None
@@ -48,9 +63,10 @@ class RunConfig:
                 "episodes": settings.episodes,
                 "explore": settings.explore,
                 "env": own,
+                "opponent": _word_or_object(settings.opponent),
             }
         return {
-            "algorithm": algorithm_to_json(self.algorithm),
+            "algorithm": _algorithms_to_json(self.algorithm),
             "env": self.source.to_json(),
             **asdict(self.placement),
             "seed": self.seed,
@@ -58,19 +74,22 @@ class RunConfig:
             "evaluation": evaluation,
             "checkpoints": asdict(self.checkpoints),
             "callbacks": [name_of(callback) for callback in self.hooks.callbacks],
-            "loggers": [each if isinstance(each, str) else {"object": name_of(each)} for each in self.loggers],
+            "loggers": list(map(_word_or_object, self.loggers)),
+            "reward_metric": _word_or_object(self.reward_metric),
+            "self_play": self.self_play and asdict(self.self_play),
         }
 
     def require_same_run(self, stored: Mapping[str, Any], out: Path, *, overriding: bool) -> None:
-        starting, ours = getattr(self.algorithm, "STARTING_VALUES", ()), self.to_json()
+        ours = self.to_json()
         with reading(out):
-            settings = default_settings(self.algorithm) | stored["algorithm"]["settings"]
-            stored = {**stored, "algorithm": stored["algorithm"] | {"settings": settings}}
-            then, now = _identity(stored, starting, overriding), _identity(ours, starting, overriding)
+            had = _by_name(stored["algorithm"])
+            # Policies that came later are the checkpoint's to check.
+            algorithms = {name: own for name, own in self.algorithms().items() if name in had}
+            then, now = _identity(stored, algorithms, overriding), _identity(ours, algorithms, overriding)
             missing = list(stored["callbacks"])
         if changed := [key for key in then | now if then.get(key) != now.get(key)]:
             key = changed[0]
-            fixed = overriding or key in _identity(stored, starting, overriding=True)
+            fixed = overriding or key in _identity(stored, algorithms, overriding=True)
             raise PacelineError(
                 f"{out} holds another run: its {key} is {then.get(key)}, not {now.get(key)}. Choose another out"
                 + (
@@ -93,22 +112,27 @@ def resume_arguments(stored: Mapping[str, Any], out: Path, env: Any, overrides: 
     """`Trainer` arguments for the stored run. `overrides` may name the trainer's or the algorithm's settings."""
     owner = f"The run in {out}"
     with reading(out):
-        algorithm: Any = overrides.pop("algorithm", None) or algorithm_from_json(stored["algorithm"], owner, overrides)
-        require_algorithm(algorithm)
+        algorithm = checked_algorithm(_resumed_algorithm(stored["algorithm"], owner, overrides))
         source = EnvSource.from_json(stored["env"], owner, env, overrides.pop("env_kwargs", None))
         arguments = {key: stored[key] for key in ("envs", "seed", "batch_mode", "loggers")}
         arguments |= {key: stored.get(key, usual) for key, usual in asdict(Placement(stored["envs"])).items()}
         if overrides.get("workers") in (0, "0"):
             arguments["wait_for"] = None
         arguments |= {"checkpoints": Checkpoints(**stored["checkpoints"]), "callbacks": None, "evaluation": None}
+        arguments |= {"policy_for": None} | {key: stored.get(key) for key in ("reward_metric", "self_play")}
+        if isinstance(metric := arguments["reward_metric"], dict) and "reward_metric" not in overrides:
+            raise PacelineError(
+                f"{owner} had your own reward_metric, {metric['object']}. Pass reward_metric= (--reward-metric) again."
+            )
         if "evaluation" not in overrides:
             arguments["evaluation"] = stored_evaluation(stored, env, owner)
         if "loggers" not in overrides and (own := [each for each in stored["loggers"] if not isinstance(each, str)]):
             raise PacelineError(f"{owner} had your own logger, {own[0]['object']}. Pass loggers= again.")
-    names = fields_of(algorithm)
+    names = dict.fromkeys(name for each in algorithms_in(algorithm).values() for name in fields_of(each))
     refuse_unknown(overrides, [*arguments, *names], "setting")
-    if settings := {name: overrides.pop(name) for name in names if name in overrides}:
-        algorithm = replace(algorithm, **settings)
+    settings = {name: overrides.pop(name) for name in names if name in overrides}
+    tuned = {name: _with_settings(each, settings) for name, each in algorithms_in(algorithm).items()}
+    algorithm = {**algorithm, **tuned} if isinstance(algorithm, Mapping) else tuned[""]
     return arguments | overrides | {"algorithm": algorithm, "env": source.env, "env_kwargs": source.kwargs}
 
 
@@ -117,6 +141,8 @@ def stored_evaluation(stored: Mapping[str, Any], env: Any, owner: str) -> Evalua
     if stored["evaluation"] is None:
         return None
     settings = dict(stored["evaluation"])
+    if isinstance(opponent := settings.get("opponent"), dict):
+        raise PacelineError(f"{owner} was evaluated against your own {opponent['object']}. Pass evaluation= again.")
     if own := settings.pop("env"):
         shared = env if env is not None and EnvSource(env).is_named(own["name"]) else None
         if (own["id"] is None and shared is None) or own["object_kwargs"]:
@@ -126,14 +152,78 @@ def stored_evaluation(stored: Mapping[str, Any], env: Any, owner: str) -> Evalua
     return Evaluation(**settings)
 
 
-def _identity(config: Mapping[str, Any], starting: tuple[str, ...], overriding: bool) -> dict[str, Any]:
+def checked_algorithm(algorithm: Any) -> Any:
+    if isinstance(algorithm, Mapping):
+        return {name: checked_player(name, player) for name, player in by_name(algorithm).items()}
+    require_algorithm(algorithm)
+    return algorithm
+
+
+def algorithms_in(algorithm: Any) -> dict[str, Any]:
+    several = isinstance(algorithm, Mapping)
+    return {name: each for name, each in algorithm.items() if learns(each)} if several else {"": algorithm}
+
+
+def all_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a stored algorithm, or of several as NAME/SETTING."""
+    each = ((name, own.get("settings", {})) for name, own in _by_name(stored).items())
+    return {f"{name}/{key}".lstrip("/"): value for name, own in each for key, value in own.items()}
+
+
+def _by_name(stored: Mapping[str, Any]) -> dict[str, Any]:
+    return stored.get("policies") or {"": stored}
+
+
+def _algorithms_to_json(algorithm: Any) -> dict[str, Any]:
+    if not isinstance(algorithm, Mapping):
+        return algorithm_to_json(algorithm)
+    name = "+".join(dict.fromkeys(map(name_of, algorithms_in(algorithm).values())))
+    return {"name": name, "built_in": False, "policies": {key: player_to_json(own) for key, own in algorithm.items()}}
+
+
+def _resumed_algorithm(stored: dict[str, Any], owner: str, overrides: dict[str, Any]) -> Any:
+    """Of several policies, those that do not learn are left to the checkpoint unless they are passed again."""
+    given = overrides.pop("algorithm", None)
+    if "policies" not in stored or not isinstance(given, Mapping | None):
+        return given or algorithm_from_json(stored, owner, overrides)
+    given, policies = by_name(given) if given else {}, stored["policies"].items()
+    return {
+        name: given[name] if name in given else algorithm_from_json(own, f"{owner}, for {name!r},", overrides)
+        for name, own in policies
+        if name in given or "settings" in own
+    } | given
+
+
+def _with_settings(algorithm: Any, settings: dict[str, Any]) -> Any:
+    own = {name: settings[name] for name in fields_of(algorithm) if name in settings}
+    return replace(algorithm, **own) if own else algorithm
+
+
+def _word_or_object(value: Any) -> Any:
+    return value if isinstance(value, str | None) else {"object": name_of(value)}
+
+
+def _identity(config: Mapping[str, Any], algorithms: dict[str, Any], overriding: bool) -> dict[str, Any]:
     # A function's name says little, so only ids are compared. The spaces are compared with the checkpoint's.
-    fixed = {"algorithm": config["algorithm"]["name"], "seed": config["seed"], "envs": config["envs"]}
-    fixed |= {name: config["algorithm"]["settings"].get(name) for name in starting}
-    if overriding:
-        return fixed
-    environment = {"env": config["env"]["id"] or "your own", "env_kwargs": config["env"]["kwargs"]}
-    return fixed | environment | {"batch_mode": config["batch_mode"]} | config["algorithm"]["settings"]
+    self_play, stored = config.get("self_play"), _by_name(config["algorithm"])
+    identity = {"algorithm": "several policies" if "policies" in config["algorithm"] else config["algorithm"]["name"]}
+    identity |= {
+        "seed": config["seed"],
+        "envs": config["envs"],
+        "self_play": bool(self_play) if overriding else self_play,
+    }
+    # The best score so far was measured with it.
+    identity["reward_metric"] = (
+        "your own" if isinstance(metric := config.get("reward_metric"), dict) else metric or "sum"
+    )
+    if not overriding:
+        identity |= {"env": config["env"]["id"] or "your own", "env_kwargs": config["env"]["kwargs"]}
+        identity |= {"batch_mode": config["batch_mode"]}
+    for name, algorithm in algorithms.items():
+        settings = default_settings(algorithm) | stored[name].get("settings", {})
+        for key in getattr(algorithm, "STARTING_VALUES", ()) if overriding else settings:
+            identity[f"{name}/{key}".lstrip("/")] = settings.get(key)
+    return identity
 
 
 @contextmanager

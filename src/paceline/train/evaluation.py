@@ -3,13 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from paceline.collect.opening import make_sampler, open_copies
-from paceline.collect.sampler import Sample
+from paceline.collect.opening import open_copies
 from paceline.envs.copies import Placement
 from paceline.envs.source import EnvSource
 from paceline.errors import PacelineError
-from paceline.policy.acting import PolicyActor
-from paceline.policy.policy import Policy
 from paceline.settings import Settings, setting
 
 
@@ -22,6 +19,7 @@ class Evaluation(Settings):
     env: Any = setting(None, "another environment to evaluate on")
     env_kwargs: Any = setting(None, "its arguments; with no env, they override the training environment's")
     explore: bool = setting(False, "sample actions as in training")
+    opponent: Any = setting(None, "in a game, whom the policy plays: an agent, or 'random'")
 
     def source(self, training: EnvSource) -> EnvSource:
         if self.env is not None:
@@ -32,15 +30,15 @@ class Evaluation(Settings):
 
 
 class Evaluator:
-    """It has as many workers as training, so that a slow or crashing environment is no worse here."""
+    """The copies to evaluate on. They have as many workers as training, so that a slow or crashing one is no worse."""
 
-    def __init__(self, settings: Evaluation, training: Any, placement: Placement, policy: Policy, seed: int) -> None:
+    def __init__(self, settings: Evaluation, training: Any, placement: Placement) -> None:
         source = settings.source(training.source)
         usual = min(settings.episodes, training.count)
         workers = min(placement.workers, usual) if source.sendable else 0
         placement = Placement.of(source, None, workers, None, placement.worker_timeout, usual=usual)
-        self.settings, self._seed = settings, seed
-        self.copies = open_copies(source, placement, keep_infos=training.keep_infos)
+        self.settings = settings
+        self.copies: Any = open_copies(source, placement, keep_infos=training.keep_infos)
         try:
             if training.first is not None and self.copies.first is training.first:
                 raise PacelineError(
@@ -50,17 +48,9 @@ class Evaluator:
         except PacelineError:
             self.copies.close()
             raise
-        actor = PolicyActor(policy, self.copies.count, explore=settings.explore, log_probs=training.keep_infos)
-        self.sampler: Any = make_sampler(self.copies, actor, "complete_episodes", keep_rows=training.keep_infos)
 
     def due(self, steps: int, last_evaluated: int | None) -> bool:
         return last_evaluated is None or steps >= self.next_due(last_evaluated)
 
     def next_due(self, steps: int) -> int:
         return (steps // self.settings.every + 1) * self.settings.every
-
-    def play(self, policy: Policy, steps: int) -> Sample:
-        """Seeded by the step, so that it needs no state and `best` is not fitted to one set of episodes."""
-        self.sampler.actor.set_policy(policy)
-        self.sampler.seed(self._seed, "evaluate", steps)
-        return self.sampler.sample(self.settings.episodes, "episodes")

@@ -87,6 +87,16 @@ class RunFolder:
         files = (self.path / "checkpoints").glob("*.safetensors")
         return sorted((file for file in files if file.stem.isdigit()), key=lambda file: int(file.stem))
 
+    def policy_files(self, which: str) -> list[Path]:
+        """`best` or `last`, or with several policies the files in it."""
+        place = self.path / which
+        return [place] if place.is_file() else sorted(place.glob("[!.]*"))
+
+    def set_best_aside(self, change: int) -> None:
+        names = (f"best-before-change-{change}" + f"-{again}" * (again > 1) for again in count(1))
+        if (best := self.path / "best").exists():
+            best.rename(next(path for name in names if not (path := self.path / name).exists()))
+
     def write_checkpoint(self, steps: int, state: dict[str, Any], keep: int) -> None:
         arrays: Arrays = {}
         header = encode(state, arrays)
@@ -109,7 +119,7 @@ class RunFolder:
 
     def remove_partial_files(self) -> None:
         """Those that a killed process left."""
-        for folder in (self.path, self.path / "checkpoints"):
+        for folder in (self.path / name for name in ("", "checkpoints", "best", "last")):
             for partial in folder.glob(f".*{PARTIAL}"):
                 shutil.rmtree(partial)
 
@@ -117,7 +127,7 @@ class RunFolder:
         """Moves the run into a subfolder, so that a new one can start and nothing is lost."""
         aside = next(path for number in count(1) if not (path := self.path / f"before-reset-{number}").exists())
         aside.mkdir()
-        for name in (*RESULTS, "config.json"):
+        for name in (*RESULTS, *(each.name for each in self.path.glob("best-before-*")), "config.json"):
             if (self.path / name).exists():
                 (self.path / name).rename(aside / name)
 

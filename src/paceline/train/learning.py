@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -15,13 +15,15 @@ from paceline.data.recorder import row_dtype
 from paceline.data.seeds import stream
 from paceline.data.spaces import Spaces
 from paceline.data.stats import FrozenDict
+from paceline.data.team import team_trajectory
 from paceline.data.trajectory import Trajectory, arrange, to_trajectory
 from paceline.errors import PacelineError
 from paceline.maths.compiling import Size, jit, size_of
 from paceline.policy.acting import PolicyActor, forget_compiled
 from paceline.policy.agent import Agent
 from paceline.policy.policy import Policy
-from paceline.train.update import begin, learn
+from paceline.policy.storage import describe
+from paceline.train.update import begin, learn, widened
 
 MOST_ROWS_A_ROUND = 50_000_000
 # A compiled call cannot be interrupted, so a round with more updates than this makes several.
@@ -33,22 +35,26 @@ class Learning:
 
     def __init__(self, algorithm: Any, spaces: Spaces, lanes: int, seed: int, *, log_probs: bool = False) -> None:
         self.algorithm = algorithm
-        self.spaces, self.lanes, self.needs = spaces, lanes, algorithm.needs
+        self.spaces, self.needs = spaces, algorithm.needs
         self.round_steps = self.needs.rollout * lanes
         if self.round_steps > MOST_ROWS_A_ROUND:
-            raise PacelineError(f"rollout times envs is {self.round_steps:,}. The limit is {MOST_ROWS_A_ROUND:,}.")
+            raise PacelineError(
+                f"rollout times envs (and agents) is {self.round_steps:,}. The limit is {MOST_ROWS_A_ROUND:,}."
+            )
         self.steps = self.updates = 0
         self.owed = 0  # Updates that the latest round has yet to make.
         self._made, self._totals, self._seed = 0, dict[str, float](), seed
         self._agent: Agent | None = None
         self.leaves: list[Any] = []
-        self._all_valid = jax.device_put(np.ones((self.needs.rollout, lanes), bool))
-        self._grid_order = np.tile(np.arange(lanes), self.needs.rollout).tobytes()
+        self._copies = lanes // (spaces.team.size or 1)
+        self._no_rows: Trajectory | None
+        self._lay_out(lanes)
         leaves, self.structure = jax.tree.flatten(begin(algorithm, spaces, lanes, seed))
         self._take_up(leaves)
         rows = self.needs.replayed.batch if self.needs.replayed else getattr(algorithm, "minibatch", self.round_steps)
         if self.needs.replayed and self.policy.remembers:
             rows *= self.needs.replayed.length
+        rows *= spaces.team.size if self.needs.joint else 1
         self.size = size_of(self.policy.network.work, rows)
         if runs_own_code(algorithm):  # It may read a global that has changed since an equal one was compiled.
             _compiled.cache_clear()
@@ -74,15 +80,23 @@ class Learning:
         """The latest round's means."""
         return FrozenDict({name: total / self._made for name, total in self._totals.items()})
 
-    def learn(self, rows: np.ndarray) -> None:
-        """Takes in a round's rows, and makes its first updates. Call `learn_more` while any are `owed`."""
-        if rows["lane"].tobytes() == self._grid_order:
-            grid, valid = rows.reshape(-1, self.lanes), self._all_valid
-        else:
-            grid, valid = arrange(rows, self.lanes, self.needs.rollout)
-        steps = self.steps + len(rows)
+    def learn(self, rows: np.ndarray, steps: int | None = None, joining: np.ndarray | None = None) -> None:
+        """Takes in a round's rows, and makes its first updates. Call `learn_more` while any are `owed`.
+
+        A game's rows come with the number of its `steps`, and a team's with those of the agents that are `joining`.
+        """
+        steps = self.steps + (len(rows) if steps is None else steps)
+        fresh = self._trajectory(rows, joining)
         self.owed, self._made, self._totals = self.updates_between(self.steps, steps), 0, {}
-        self._call(to_trajectory(grid, valid, self.spaces), steps)
+        self._call(fresh, steps)
+
+    def widen(self, agents: int) -> None:
+        """Makes room for that many agents in each copy of a game."""
+        if (lanes := agents * self._copies) > self.lanes:
+            learned = widened(jax.tree.unflatten(self.structure, self.leaves), self.policy, lanes)
+            self.leaves, self.structure = jax.tree.flatten(learned)
+            self._learn = _compiled(self.algorithm, self.structure, self.size)
+            self._lay_out(lanes)
 
     def plan(self, rounds: int) -> list[tuple[int, int, bool]]:
         """For the next rounds, if they are even: the steps at the end, the updates, and whether it is warm-up."""
@@ -115,11 +129,20 @@ class Learning:
         return due - made
 
     def learn_more(self) -> None:
+        if self._no_rows is None:
+            self._no_rows = self._trajectory(none := np.zeros(0, row_dtype(self.spaces, raw=False)), none)
         self._call(self._no_rows, self.steps)
 
-    @cached_property
-    def _no_rows(self) -> Trajectory:
-        rows = np.zeros(0, row_dtype(self.spaces, raw=False))
+    def _lay_out(self, lanes: int) -> None:
+        self.lanes, self._all_valid = lanes, jax.device_put(np.ones((self.needs.rollout, lanes), bool))
+        self._grid_order = np.tile(np.arange(lanes), self.needs.rollout).tobytes()
+        self._no_rows = None
+
+    def _trajectory(self, rows: np.ndarray, joining: Any) -> Trajectory:
+        if self.needs.joint:
+            return team_trajectory(rows, joining, self._copies, self.needs.rollout, self.spaces)
+        if rows["lane"].tobytes() == self._grid_order:
+            return to_trajectory(rows.reshape(-1, self.lanes), self._all_valid, self.spaces)
         return to_trajectory(*arrange(rows, self.lanes, self.needs.rollout), self.spaces)
 
     def _call(self, fresh: Trajectory, steps: int) -> None:
@@ -152,6 +175,22 @@ class Learning:
             "round": [self.owed, self._made, self._totals],
             "arrays": stored,
         }
+
+    def require_same_policy(self, stored: dict[str, Any], owner: str) -> None:
+        """`stored` describes that of a checkpoint."""
+        policy, names = describe(self.policy), ("observation", "action")
+        if any(stored["spaces"][name] != policy["spaces"][name] for name in names):
+            theirs = Spaces.from_json({name: stored["spaces"][name] for name in names})
+            raise PacelineError(
+                f"The run in {owner} has {theirs}, but the environment has {self.spaces}. "
+                "Pass the environment that it was trained on."
+            )
+        if (senses := Spaces.stored_senses(stored["spaces"])) != policy["spaces"]["senses"]:
+            raise PacelineError(f"The policy in {owner} sees {senses}, which cannot change on resume.")
+        if stored["network"] != policy["network"]:
+            raise PacelineError(
+                f"The run in {owner} has the network {stored['network']}, which cannot change on resume."
+            )
 
     def restore(self, state: dict[str, Any], owner: str) -> None:
         if [shape for shape, _ in state["arrays"]] != [leaf.shape for leaf in self.leaves]:

@@ -9,24 +9,27 @@ from typing import Any
 from paceline.data.report import Report
 from paceline.files.archive import read_archive
 from paceline.policy.agent import Agent
-from paceline.train.config import RunConfig
+from paceline.policy.storage import write_policies
+from paceline.train.config import RunConfig, all_settings
 from paceline.train.folder import RunFolder
 from paceline.train.loggers import JsonLinesLogger, Logger, Run, make_loggers
+from paceline.train.progress import Progress
 
 
 class Output:
     def __init__(self, config: RunConfig, folder: RunFolder | None, stored: dict[str, Any] | None = None) -> None:
         """`stored` is the config of the run that is being resumed."""
         self.config, self.folder = config, folder
-        self.best_score: float | None = None
+        self._best_rank: tuple | None = None  # Its standing, and then its score.
         self._id: str = (stored or {}).get("id") or uuid.uuid4().hex
         self._goal: dict[str, Any] | None = (stored or {}).get("goal")
         self._loggers = make_loggers(config.loggers, has_folder=folder is not None)
         if folder:
             self._loggers.insert(0, JsonLinesLogger())
             # The file, not the checkpoint, knows the best score: it may have been beaten since.
-            if stored and (folder.path / "best").exists():
-                self.best_score = read_archive(folder.path / "best", "policy")[0]["about"].get("score")
+            abouts = [read_archive(file, "policy")[0]["about"] for file in folder.policy_files("best") if stored]
+            if abouts and all("score" in about for about in abouts):  # A kill may have left only some of a team new.
+                self._best_rank = min((*about.get("standing", (0, 0)), about["score"]) for about in abouts)
         self._opened: ExitStack | None = None
         self._checkpoint_at = time.monotonic()
 
@@ -57,27 +60,41 @@ class Output:
         for logger in self._loggers:
             logger.write(report)
 
-    def offer_best(self, agent: Agent, score: float) -> None:
-        if self.best_score is None or score > self.best_score:
-            if self.folder:
-                Agent(agent.policy, agent.about | {"score": score}).save(self.folder.path / "best")
-            self.best_score = score
+    @property
+    def best_score(self) -> float | None:
+        return None if self._best_rank is None else self._best_rank[-1]
+
+    def offer_best(self, progress: Progress, score: float) -> None:
+        """Scores from before a change of policies say nothing of those after it, so that best is moved aside."""
+        if progress.standing is None or (self._best_rank and (*progress.standing, score) <= self._best_rank):
+            return
+        if self.folder and self._best_rank and (changes := self._best_rank[0]) < progress.standing[0]:
+            self.folder.set_best_aside(changes + 1)
+        standing = {"standing": progress.standing} if any(progress.standing) else {}
+        self.write_policies("best", progress.agents(), {"score": score} | standing, several=progress.several)
+        self._best_rank = (*progress.standing, score)
+
+    def write_policies(self, which: str, agents: dict[str, Agent], about: dict[str, Any], *, several: bool) -> None:
+        if self.folder:
+            place = self.folder.path / which
+            write_policies(
+                {place / name if several else place: (own.policy, own.about | about) for name, own in agents.items()}
+            )
 
     def checkpoint_due(self) -> bool:
         every = self.config.checkpoints.every_seconds
         return self.folder is not None and time.monotonic() - self._checkpoint_at >= every
 
-    def save(self, agent: Agent, state: dict[str, Any] | None) -> None:
+    def save(self, progress: Progress, state: dict[str, Any] | None) -> None:
         """Writes the policies, after a checkpoint of `state` if there is one."""
         if self.folder is None:
             return
         if state is not None:
             self._loggers[0].flush()  # A checkpoint must never be ahead of metrics.jsonl.
-            self.folder.write_checkpoint(agent.about["steps"], state, self.config.checkpoints.keep)
+            self.folder.write_checkpoint(progress.learning.steps, state, self.config.checkpoints.keep)
             self._checkpoint_at = time.monotonic()
-        agent.save(self.folder.path / "last")
-        if self.best_score is None:
-            agent.save(self.folder.path / "best")
+        for which in ("last", "best") if self.best_score is None else ("last",):
+            self.write_policies(which, progress.agents(), {}, several=progress.several)
         for logger in self._loggers[1:]:
             logger.flush()  # Last, since a service may be slow.
 
@@ -96,7 +113,9 @@ class Output:
         described = self.config.to_json()
         # Not env_kwargs, which may hold secrets: some loggers send these to a service.
         settings = {"algorithm": described["algorithm"]["name"], "env": described["env"]["name"]}
-        settings |= {key: described[key] for key in ("envs", "seed", "batch_mode")} | described["algorithm"]["settings"]
+        settings |= {key: described[key] for key in ("envs", "seed", "batch_mode")} | all_settings(
+            described["algorithm"]
+        )
         run = Run(self._id, self.folder.path if self.folder else None, settings, logged_steps)
         with ExitStack() as stack:
             for logger in self._loggers:

@@ -121,8 +121,7 @@ def preset(algorithm: str, env: str) -> dict[str, Any]:
     """Tuned arguments for `Trainer(**preset("ppo", "CartPole-v1"))`: `algorithm`, `env` and `envs`."""
     kind = algorithm_class(algorithm)
     if (found := find_preset(algorithm, str(env))) is None:
-        tasks = PRESETS[kind.__name__.lower()]
-        raise PacelineError(
-            f"There is no {kind.__name__} preset for {env!r}. {suggest(env, tasks)} Or use the defaults."
-        )
+        tasks = PRESETS.get(kind.__name__.lower(), {})
+        advice = f"{suggest(env, tasks)} Or use the defaults." if tasks else "Use the defaults."
+        raise PacelineError(f"There is no {kind.__name__} preset for {env!r}. {advice}")
     return {"algorithm": kind(**found.settings), "env": env, "envs": found.envs}

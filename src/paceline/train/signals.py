@@ -3,7 +3,8 @@
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any, Self
 
@@ -92,6 +93,14 @@ class Signals:
 
     def hold(self) -> None:
         self.held = True
+
+    @contextmanager
+    def allowed(self) -> Iterator[None]:
+        try:
+            self.allow()
+            yield
+        finally:
+            self.hold()
 
 
 def _in_main_thread() -> bool:

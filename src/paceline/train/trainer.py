@@ -6,29 +6,36 @@ import shlex
 import weakref
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from os import PathLike
 from typing import Any, Literal, Self
 
 from paceline.algorithms.base import Algorithm
-from paceline.algorithms.registry import require_algorithm
 from paceline.collect.callback import Callback, Hooks
+from paceline.collect.opening import open_copies
 from paceline.collect.sampler import BatchMode
+from paceline.collect.scoring import checked_metric
 from paceline.data.report import Report
-from paceline.envs.copies import WORKER_TIMEOUT, Placement
+from paceline.data.seeds import streams
+from paceline.envs.copies import WORKER_TIMEOUT, Copies, Placement
 from paceline.envs.source import EnvLike, EnvSource
 from paceline.errors import PacelineError, log
 from paceline.files.plain import require_plain
 from paceline.policy.agent import Agent
 from paceline.settings import checked
-from paceline.train.config import RunConfig, resume_arguments
+from paceline.train.cast import Cast
+from paceline.train.company import Company
+from paceline.train.config import RunConfig, algorithms_in, checked_algorithm, resume_arguments
 from paceline.train.evaluation import Evaluation
 from paceline.train.folder import Checkpoints, RunFolder
 from paceline.train.loggers import Logger, list_loggers
 from paceline.train.output import Output
-from paceline.train.progress import Progress
+from paceline.train.self_play import SelfPlay
 from paceline.train.signals import Signals
+from paceline.train.solo import Solo
 
 ON_POLICY_COPIES = 8
+SELF_PLAY_EVALUATION = Evaluation(every=25_000, episodes=200)
 
 
 class Trainer:
@@ -37,13 +44,16 @@ class Trainer:
     The copies run in `workers` processes, or in this one. With `wait_for`, each step is of the first that many to be
     ready. A worker that gives no answer in `worker_timeout` seconds is restarted.
 
+    In a game, all agents share one policy, unless `policy_for` gives them names: each name then has its own copy of
+    `algorithm`, or its own entry where that is a dict.
+
     With no `out`, nothing is written. An `out` that holds a run is refused unless `resume` is true, which continues
     the run if it is there and starts it if not.
     """
 
     def __init__(
         self,
-        algorithm: Algorithm,
+        algorithm: Algorithm | Mapping[str, Any],
         env: EnvLike,
         *,
         env_kwargs: Mapping[str, Any] | None = None,
@@ -59,22 +69,29 @@ class Trainer:
         evaluation: Evaluation | None = None,
         callbacks: Callback | Iterable[Callback] | None = None,
         loggers: str | Logger | Iterable[str | Logger] | None = None,
+        policy_for: Any = None,
+        reward_metric: Any = None,
+        self_play: SelfPlay | bool | str | None = None,
     ) -> None:
-        require_algorithm(algorithm)
-        source, usual = (
-            EnvSource(env, env_kwargs, algorithm.needs.senses),
-            1 if algorithm.needs.replayed else ON_POLICY_COPIES,
-        )
+        algorithm = checked_algorithm(algorithm)
+        needs = [each.needs for each in algorithms_in(algorithm).values()]
+        senses = None if isinstance(algorithm, Mapping) else needs[0].senses
+        source = EnvSource(env, env_kwargs, senses, with_state=any(each.state for each in needs))
+        usual = 1 if all(each.replayed for each in needs) else ON_POLICY_COPIES
+        league = checked("self_play", self_play or None, SelfPlay | None)
         self.config = config = RunConfig(
             algorithm,
             source,
             Placement.of(source, envs, workers, wait_for, worker_timeout, usual=usual),
             checked("seed", seed, int, at_least=0),
             checked("batch_mode", batch_mode, BatchMode),
-            evaluation,
+            SELF_PLAY_EVALUATION if league and evaluation is None else evaluation,
             Checkpoints() if checkpoints is None else checkpoints,
             Hooks(callbacks),
             list_loggers(loggers),
+            policy_for,
+            checked_metric(reward_metric),
+            league,
         )
         folder, stored = None if out is None else RunFolder(out), None
         if folder is None and (resume or checkpoints):
@@ -90,17 +107,10 @@ class Trainer:
         if folder and stored:
             with folder.locked():
                 state = folder.read_checkpoint()
-        self._output, self._progress = Output(config, folder, stored), Progress(config, state)
+        self._output, self._progress = Output(config, folder, stored), _open(config, state, str(folder and folder.path))
         self._rounds: weakref.ref[Generator[Report, None, None]] | None = None
         self._closed = False
-        self._saved: tuple[int, ...] | None = None
-        if folder and state:
-            try:
-                self._progress.restore(state, str(folder.path))
-            except BaseException:
-                self._progress.close()
-                raise
-            self._saved = self._position()
+        self._saved: tuple[int, ...] | None = self._position() if state else None
 
     @classmethod
     def resume(cls, out: str | PathLike[str], env: EnvLike | None = None, **overrides: Any) -> Self:
@@ -123,11 +133,24 @@ class Trainer:
     @property
     def agent(self) -> Agent:
         """A snapshot of the policy as it is now."""
-        return self._progress.agent()
+        agents = self.agents
+        if len(own := [each for each in agents.values() if not each.about.get("frozen")] or [*agents.values()]) != 1:
+            raise PacelineError(f"This run has the policies {list(agents)}. Use trainer.agents[name].")
+        return own[0]
+
+    @property
+    def agents(self) -> dict[str, Agent]:
+        """A snapshot of each policy, by name. Scripted and random ones are left out."""
+        return self._progress.agents()
+
+    @property
+    def policies(self) -> dict[str, list[Any]]:
+        """In a game, the agents that each policy plays."""
+        return self._cast().parts()
 
     @property
     def best_score(self) -> float | None:
-        """The highest mean return of any evaluation so far."""
+        """The mean return of the evaluation that chose `best`."""
         return self._output.best_score
 
     def train(self, steps: int, stop_at: float | None = None) -> Report:
@@ -155,7 +178,7 @@ class Trainer:
                 folder.set_aside()
         for callback, state in zip(self.config.hooks.callbacks, self._first_states, strict=True):
             callback.restore(copy.deepcopy(state))
-        self._output, self._progress = Output(self.config, folder), Progress(self.config)
+        self._output, self._progress = Output(self.config, folder), _open(self.config)
         self._closed, self._saved = False, None
 
     def call_envs(self, method: str, *args: Any) -> list[Any]:
@@ -165,6 +188,31 @@ class Trainer:
             require_plain(args, f"The arguments of {method}")
         self._saved = None
         return self._progress.sampler.call(method, args)
+
+    def add_policy(self, name: str, policy: Any, policy_for: Any = None) -> None:
+        """An algorithm, a saved or scripted agent, or "random". `policy_for` is as for `reassign`."""
+        with self._changing() as cast:
+            cast.add(name, policy, policy_for)
+
+    def freeze_policy(self, name: str) -> None:
+        """It plays on, and never learns again."""
+        with self._changing() as cast:
+            cast.freeze(name)
+
+    def remove_policy(self, name: str, policy_for: Any = None) -> None:
+        """`policy_for` gives its agents to others. Episodes that it is playing are cut, and are not counted."""
+        with self._changing() as cast:
+            final = {own: agent for own, agent in self.agents.items() if own == name}
+            cast.remove(name, policy_for)
+            self._progress.sampler.abandon(cast.table.copies_of(name))
+        if self._output.folder and self._output.folder.holds_run():
+            with self._output.writing(self._progress.logged_steps):
+                self._output.write_policies("last", final, {"agents": []}, several=True)
+
+    def reassign(self, policy_for: Any) -> None:
+        """Each copy's next episode follows it. A dict need name only the agents that change."""
+        with self._changing() as cast:
+            cast.reassign(policy_for)
 
     def close(self) -> None:
         """Closes the environments and loggers. `agent` stays available."""
@@ -180,6 +228,21 @@ class Trainer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _cast(self) -> Cast:
+        if not isinstance(cast := self._progress.learning, Cast):
+            raise PacelineError(f"Policies by name are for a game, and {self.config.source.name} has a single agent.")
+        return cast
+
+    @contextmanager
+    def _changing(self) -> Iterator[Cast]:
+        self._require_usable()
+        changes = (cast := self._cast()).changes
+        with Signals():
+            yield cast
+            if cast.changes != changes:
+                self._saved = None
+                self._progress.forget_score()
+
     def _start(self, steps: int, stop_at: float | None, *, unwatched: bool) -> Iterator[Report]:
         self._require_usable()
         steps, stop_at = checked("steps", steps, int, at_least=0), checked("stop_at", stop_at, float | None)
@@ -191,7 +254,7 @@ class Trainer:
         return rounds
 
     def _run(self, steps: int, stop_at: float | None, *, until: int | None) -> Generator[Report, None, None]:
-        """`until` is for `run_round`. If it is None, the caller runs the rounds, each time that this yields."""
+        """`until` is for `advance`. If it is None, the caller runs the rounds, each time that this yields."""
         progress, output = self._progress, self._output
         goal = {"steps": steps, "stop_at": stop_at}
         with (
@@ -212,7 +275,7 @@ class Trainer:
                     reached = stop_at is not None and progress.score is not None and progress.score >= stop_at
                     if reached or progress.report.steps >= steps:
                         break
-                    progress.run_round(signals, until)
+                    progress.advance(signals, until)
             finally:
                 signals.hold()
                 self._leave(signals)
@@ -227,7 +290,7 @@ class Trainer:
         progress.evaluate_if_due(signals)
         report = progress.report
         if report.evaluation and report.evaluation.return_mean is not None:
-            output.offer_best(self.agent, report.evaluation.return_mean)
+            output.offer_best(progress, report.evaluation.return_mean)
         progress.logged_steps = report.steps
         output.write(report)
         for hook in hooks["on_evaluate_end"] if report.evaluation else ():
@@ -243,7 +306,7 @@ class Trainer:
         if self._progress.whole and self._saved != self._position():
             self._save()
         else:
-            self._output.save(self.agent, None)
+            self._output.save(self._progress, None)
         if signals.received and self._saved:
             log.warning(
                 f"Stopped, with a checkpoint at step {self._saved[0]:,}. To resume, run `paceline resume "
@@ -252,7 +315,7 @@ class Trainer:
 
     def _save(self) -> None:
         if self._output.folder:
-            self._output.save(self.agent, self._progress.state())
+            self._output.save(self._progress, self._progress.state())
             self._saved = self._position()
 
     def _position(self) -> tuple[int, ...]:
@@ -275,3 +338,19 @@ class Trainer:
                 "This trainer is partway through a round, or failed there. Call this between rounds (in "
                 "on_train_result); after a failure, use Trainer.resume or reset."
             )
+
+
+def _open(config: RunConfig, state: dict[str, Any] | None = None, owner: str = "") -> Any:
+    """The run's `Progress`, which is from the checkpoint `state` if there is one."""
+    copies = open_copies(config.source, config.placement, keep_infos=config.hooks.watch_episodes)
+    progress = (Company if copies.spaces.roster else Solo)(config, copies)
+    try:
+        if isinstance(copies, Copies):
+            copies.seed(streams(config.seed, "train env", (), copies.count))
+        progress.open(state, owner)
+        if state:
+            progress.restore(state)
+    except BaseException:
+        progress.close()
+        raise
+    return progress

@@ -9,14 +9,17 @@ import numpy as np
 from jaxtyping import Array
 
 from paceline.algorithms.base import Algorithm, Losses
+from paceline.algorithms.teams import apart, together
 from paceline.data.preprocess import ClipRewards
 from paceline.data.seeds import stream
 from paceline.data.spaces import Spaces
 from paceline.data.trajectory import Trajectory
-from paceline.errors import PacelineError
+from paceline.errors import PacelineError, name_of
 from paceline.maths import value_at
+from paceline.maths.masks import where_lanes
 from paceline.maths.random import as_key, key_bits
 from paceline.maths.returns import RewardScale
+from paceline.policy.policy import Policy
 from paceline.replay.ring import Replay
 
 
@@ -32,8 +35,15 @@ class Learned(NamedTuple):
 
 def begin(algorithm: Algorithm, spaces: Spaces, lanes: int, seed: int) -> Learned:
     keys = key_bits([stream(seed, purpose) for purpose in ("init", "update", "replay")])
-    state, needs, replay = algorithm.init(spaces, as_key(keys[0])), algorithm.needs, None
+    needs, replay = algorithm.needs, None
+    if (needs.state or needs.joint) and not spaces.team.size:
+        raise PacelineError(f"{name_of(algorithm)} is for a game of several agents. For one agent, use PPO or DQN.")
+    if needs.state and needs.replayed and not needs.joint:
+        raise PacelineError("Replay keeps a game's state only in joint rows. Set Needs(joint=True) too.")
+    state = algorithm.init(spaces, as_key(keys[0]))
     policy = algorithm.policy(state)
+    own_carry = policy.initial_carry(lanes) if policy.remembers else None
+    lanes //= spaces.team.size if needs.joint else 1
     if wanted := needs.replayed:
         if wanted.capacity < (least := lanes * max(wanted.length, 2)):
             raise PacelineError(
@@ -42,9 +52,23 @@ def begin(algorithm: Algorithm, spaces: Spaces, lanes: int, seed: int) -> Learne
         burn_in = wanted.burn_in if policy.remembers else None
         stored = policy.remembers and wanted.burn_in < getattr(policy.network.torso.core, "reach", math.inf)
         carry = policy.initial_carry(1) if stored else None
-        replay = Replay.start(spaces, lanes, wanted.capacity, wanted.prioritized, burn_in, carry)
+        replay = Replay.start(spaces, lanes, wanted.capacity, wanted.prioritized, burn_in, carry, joint=needs.joint)
     reward_scale = None if needs.scale_rewards is None else RewardScale.start(lanes)
-    return Learned(state, replay, reward_scale, keys[1:], policy.initial_carry(lanes) if policy.remembers else None)
+    return Learned(state, replay, reward_scale, keys[1:], own_carry)
+
+
+def widened(learned: Learned, policy: Policy, lanes: int) -> Learned:
+    """With new lanes added, to make that many."""
+    blank = (
+        learned.reward_scale and RewardScale.start(lanes).returns,
+        None if learned.carry is None else policy.initial_carry(lanes),
+    )
+    had = (learned.reward_scale and learned.reward_scale.returns, learned.carry)
+    returns, carry = jax.tree.map(lambda old, new: np.concatenate([old, new[len(old) :]]), had, blank)
+    reward_scale = learned.reward_scale and learned.reward_scale._replace(returns=returns)
+    return learned._replace(
+        replay=learned.replay and learned.replay.widened(lanes), reward_scale=reward_scale, carry=carry
+    )
 
 
 def learn(
@@ -54,9 +78,15 @@ def learn(
     needs, policy = algorithm.needs, algorithm.policy(learned.algorithm)
     if policy.remembers:
         # This is still the policy that acted, so running it again gives the carries that acting had.
+        agents = apart(fresh) if needs.joint else fresh
         _, before, after = policy.unroll(
-            policy.network, fresh._replace(carry=jax.tree.map(lambda x: x[None], learned.carry))
+            policy.network, agents._replace(carry=jax.tree.map(lambda x: x[None], learned.carry))
         )
+        if needs.joint:  # An absent agent will join with an empty memory.
+            blank = policy.initial_carry(agents.valid.shape[1])
+            before = together(
+                jax.vmap(where_lanes, (0, 0, None))(agents.valid, before, blank), fresh.observation["status"].shape[2]
+            )
         fresh, learned = fresh._replace(carry=before), learned._replace(carry=jax.tree.map(lambda x: x[-1], after))
     if clip := policy.spaces.senses.preprocess.find(ClipRewards):
         fresh = fresh._replace(reward=jnp.clip(fresh.reward, -clip.limit, clip.limit))

@@ -7,7 +7,7 @@ from datetime import timedelta
 from typing import Any
 
 from paceline.data.report import Report
-from paceline.data.stats import mean
+from paceline.data.stats import Stats, mean
 from paceline.train.loggers.base import Logger, Run
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -41,7 +41,7 @@ class TerminalLogger(Logger):
         self._title = f"{run.settings['algorithm']} on {run.settings['env']}"
         self._returns: deque[float] = deque(maxlen=20)
         self._curve = Curve()
-        self._evaluation: float | None = None
+        self._evaluation = Stats()
 
     def start(self, steps: int, goal: int) -> None:
         self._steps, self._goal, self._unshown = steps, goal, False
@@ -65,7 +65,7 @@ class TerminalLogger(Logger):
             self._returns.extend(report.collected.returns)
             self._curve.add(report.collected.return_mean)
         if report.evaluation:
-            self._evaluation = report.evaluation.return_mean
+            self._evaluation = report.evaluation
         wait = _SECONDS_BETWEEN_FRAMES if self._live else _SECONDS_BETWEEN_LINES
         if report.evaluation or now - self._shown_at > wait:
             self._show()
@@ -92,8 +92,10 @@ class TerminalLogger(Logger):
         return parts
 
     def _scores(self) -> list[str]:
-        scores = {"return": mean(self._returns) if self._returns else None, "evaluation": self._evaluation}
-        return [f"{name} {value:.5g}" for name, value in scores.items() if value is not None]
+        scores = {"return": mean(self._returns) if self._returns else None, "evaluation": self._evaluation.return_mean}
+        parts = [f"{name} {value:.5g}" for name, value in scores.items() if value is not None]
+        parts += [f"beats {opponent} {own.win_rate:.0%}" for opponent, own in self._evaluation.matches.items()]
+        return parts if self._evaluation.elo is None else [*parts, f"Elo {self._evaluation.elo:.0f}"]
 
     def _frame(self) -> Any:
         from rich.console import Group

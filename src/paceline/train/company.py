@@ -1,0 +1,61 @@
+"""A run on a game of many agents."""
+
+from typing import Any
+
+from paceline.collect.episodes import GameTracker
+from paceline.collect.resumable import ResumableSampler
+from paceline.collect.sampler import Sample
+from paceline.collect.transform import run_batch_hooks, take_back
+from paceline.data.stats import Stats
+from paceline.errors import PacelineError
+from paceline.policy.agent import Agent
+from paceline.train.cast import Cast
+from paceline.train.evaluation import Evaluator
+from paceline.train.progress import Progress
+from paceline.train.referee import Referee
+from paceline.train.signals import Signals
+
+
+class Company(Progress):
+    learning: Cast
+
+    def open(self, stored: dict[str, Any] | None, owner: str) -> None:
+        config, copies = self.config, self.copies
+        if stored and "cast" not in stored:
+            raise PacelineError(f"The run in {owner} was of a single agent, and {config.source.name} is a game.")
+        self.learning = cast = Cast(config, copies, stored and stored["cast"], owner)
+        self.several, self._agents = cast.several, ((-1, -1, -1), dict[str, Agent]())
+        options = {"keep_rows": self.hooks.watch_episodes, "wait_for": config.placement.wait_for}
+        self.sampler = ResumableSampler(copies, cast.table, config.batch_mode, config.seed, **options)
+        self.tracker = GameTracker(self.hooks, copies.spaces.roster, config.reward_metric, evaluating=False)
+        self.about |= {"reward_metric": config.to_json()["reward_metric"]}
+        if config.evaluation:
+            self.evaluator = Evaluator(config.evaluation, copies, config.placement)
+            self._referee = Referee(config, self.evaluator)
+            self._referee.require_playable(cast)
+            if stored and stored["referee"]:
+                self._referee.restore(stored["referee"])
+
+    def learned(self) -> dict[str, Any]:
+        return {"cast": self.learning.state(), "referee": self.evaluator and self._referee.state()}
+
+    def agents(self) -> dict[str, Agent]:
+        """The same ones until something changes, so that each keeps its memory from one use to the next."""
+        cast = self.learning
+        if (moment := (cast.steps, cast.updates, cast.changes)) != self._agents[0]:
+            players = cast.players(self.about)
+            self._agents = moment, {name: player for name, player in players.items() if type(player) is Agent}
+        return dict(self._agents[1])
+
+    def learn(self, sample: Sample) -> None:
+        if self.hooks.watch_batches:
+            batch = run_batch_hooks(self.hooks, sample)
+            for name, pupil in self.learning.pupils.items():
+                if name in batch.policies:
+                    take_back(batch.policies[name], sample.games.rows[name], pupil.learning.spaces)
+        self.learning.learn(sample.games)
+
+    def evaluate(self, signals: Signals) -> Stats:
+        stats, counts = self._referee.evaluate(self.learning, signals)
+        self.standing = (self.learning.changes, self._referee.rung) if counts else None
+        return stats

@@ -1,0 +1,126 @@
+"""A run of one agent."""
+
+import time
+from typing import Any
+
+from paceline.collect.collector import refuse_game_options
+from paceline.collect.compiled import CompiledSampler
+from paceline.collect.episodes import EpisodeTracker
+from paceline.collect.opening import make_sampler
+from paceline.collect.resumable import ResumableSampler
+from paceline.collect.sampler import Sample
+from paceline.collect.transform import run_batch_hooks, take_back
+from paceline.data.batch import DEFAULT_POLICY
+from paceline.data.report import Report
+from paceline.data.spaces import Spaces
+from paceline.data.stats import Stats
+from paceline.envs.copies import Copies
+from paceline.errors import PacelineError
+from paceline.policy.acting import PolicyActor
+from paceline.policy.agent import Agent
+from paceline.policy.storage import describe
+from paceline.train.evaluation import Evaluator
+from paceline.train.fused import MOST_STEPS, Fused, stats_by_round
+from paceline.train.learning import MOST_UPDATES_A_CALL, Learning
+from paceline.train.progress import Progress
+from paceline.train.signals import Signals
+
+
+class Solo(Progress):
+    def open(self, stored: dict[str, Any] | None, owner: str) -> None:
+        config, copies, watched = self.config, self.copies, self.watched
+        refuse_game_options(config.source.name, config.algorithm, config.game_options())
+        if stored and "cast" in stored:
+            raise PacelineError(f"The run in {owner} was on a game, and {config.source.name} is not one.")
+        self.learning = learning = Learning(
+            config.algorithm, self._spaces(stored), copies.count, config.seed, log_probs=watched
+        )
+        self.tracker, self._fused = EpisodeTracker(self.hooks, evaluating=False), None
+        if isinstance(copies, Copies):
+            options = {"keep_raw": watched, "wait_for": config.placement.wait_for}
+            self.sampler = ResumableSampler(copies, learning.actor, config.batch_mode, config.seed, **options)
+        else:
+            length = min(learning.needs.rollout, MOST_STEPS)
+            self.sampler = CompiledSampler(
+                copies, learning.actor, config.batch_mode, length, keep_rows=True, keep_raw=watched
+            )
+            self.sampler.seed(config.seed, "train")
+            replayed = learning.needs.replayed
+            long = replayed and replayed.updates_per_step * learning.round_steps > MOST_UPDATES_A_CALL
+            self._fused = None if watched or long or config.batch_mode == "complete_episodes" else Fused()
+        if settings := config.evaluation:
+            self.evaluator = Evaluator(settings, copies, config.placement)
+            own, detailed = self.evaluator.copies, self.hooks.watch_episodes
+            actor = PolicyActor(learning.policy, own.count, explore=settings.explore, log_probs=detailed)
+            self._evaluating: Any = make_sampler(own, actor, "complete_episodes", keep_rows=detailed)
+        if stored:
+            learning.require_same_policy(stored["policy"], owner)
+            learning.restore(stored["learning"], owner)
+
+    def learned(self) -> dict[str, Any]:
+        return {"policy": describe(self.learning.policy), "learning": self.learning.state()}
+
+    def agents(self) -> dict[str, Agent]:
+        return {DEFAULT_POLICY: self.learning.agent(self.about)}
+
+    def learn(self, sample: Sample) -> None:
+        if self.hooks.watch_batches:
+            take_back(run_batch_hooks(self.hooks, sample).policies[DEFAULT_POLICY], sample.rows, self.learning.spaces)
+        self.learning.learn(sample.rows)
+
+    def evaluate(self, signals: Signals) -> Stats:
+        """Seeded by the step, so that it needs no state and `best` is not fitted to one set of episodes."""
+        settings: Any = self.config.evaluation
+        with signals.allowed():
+            self._evaluating.actor.set_policy(self.learning.policy)
+            self._evaluating.seed(self.config.seed, "evaluate", self.report.steps)
+            sample = self._evaluating.sample(settings.episodes, "episodes")
+        return EpisodeTracker(self.hooks, evaluating=True).stats(sample)
+
+    def advance(self, signals: Signals, until: int) -> None:
+        if self._fused:
+            self.run_fused([self], self._fused, until)
+        else:
+            self.run_round(signals)
+
+    def run_fused(self, runs: list["Solo"], fused: Fused, until: int) -> None:
+        """Rounds of this run and of others like it, at least one and never past the next evaluation."""
+        started, steps = time.perf_counter(), self.learning.steps
+        until = min(until, self.evaluator.next_due(steps)) if self.evaluator else until
+        self.whole = len(runs) > 1  # A run alone is updated in place.
+        wanted = max(-((steps - until) // self.learning.round_steps), 1)
+        outcomes, rounds = fused.run([(run.learning, run.sampler) for run in runs], wanted)
+        seconds = (time.perf_counter() - started) / rounds
+        for run, outcome in zip(runs, outcomes, strict=True):
+            try:
+                run.sampler.require_sound(outcome.lanes)
+                run.learning.require_finite(outcome.figures, rounds)
+            except PacelineError as error:
+                raise PacelineError(f"Seed {run.config.seed}: {error}" if len(runs) > 1 else str(error)) from None
+        for run, outcome in zip(runs, outcomes, strict=True):
+            run.sampler.lanes = outcome.lanes
+            learned, before = (
+                run.learning.take_rounds(outcome.leaves, outcome.policy_leaves, outcome.figures, rounds),
+                run.report.seconds,
+            )
+            for number, (stats, (steps, updates, losses)) in enumerate(
+                zip(stats_by_round(outcome, rounds), learned, strict=True), 1
+            ):
+                run.count_score(stats)
+                run.earlier.append(Report(steps, updates, before + number * seconds, stats, losses))
+            run.report = run.earlier.pop()
+            run.whole = not run.earlier
+
+    def share_evaluation(self, other: "Solo") -> None:
+        """So that runs of one compiled environment compile it once."""
+        if self.evaluator:
+            self._evaluating = other._evaluating
+
+    def _spaces(self, stored: dict[str, Any] | None) -> Spaces:
+        """A resumed run goes on seeing the masks and images that it saw."""
+        raw, senses = self.copies.spaces, self.config.algorithm.needs.senses
+        if stored:
+            had = Spaces.stored_senses(stored["policy"]["spaces"])
+            return raw.sensing(senses, mask=senses.mask and had["mask"], images=had["images"])
+        unplaced = senses.mask == "auto" and raw.actions.has_choices and not senses.located(raw.observation).mask
+        return raw.sensing(senses.located(raw.observation, in_info=unplaced and self.copies.offers_masks()))
