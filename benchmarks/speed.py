@@ -21,7 +21,7 @@ TORCH = ["torch==2.13.0", "gymnasium[mujoco]"]
 REQUIREMENTS = {
     "sb3": [*TORCH, "stable-baselines3==2.9.2", "sbx-rl==0.28.0", "ale-py", "opencv-python-headless"],
     "tianshou": [*TORCH, "tianshou==2.1.0"],
-    "rllib": [*TORCH, "ray[rllib]==2.61.0"],
+    "rllib": [*TORCH, "ray[rllib]==2.61.0", "pettingzoo==1.28.0", "mpe2==1.2.0"],
     "rejax": ["rejax==0.1.3", "gymnax==0.0.9"],
 }
 # Each library's environment, and its timer.
@@ -32,6 +32,7 @@ TIMERS = {
     "tianshou": ("tianshou", ["time_tianshou.py"]),
     "rllib": ("rllib", ["time_rllib.py"]),
     "rejax": ("rejax", ["time_rejax.py"]),
+    "random": (None, ["time_random.py"]),
 }
 BASELINES = ("paceline", "sbx", "sb3")
 LONG_ROLLOUT = 32  # paceline's default with replay.
@@ -66,8 +67,10 @@ def measure(library, *arguments):
 def print_row(label, columns, libraries, repeats, arguments, *, higher_is_better):
     runs = [{library: measure(library, *arguments(repeat)) for library in libraries} for repeat in range(repeats)]
     medians = {library: median(run[library] for run in runs) for library in libraries}
-    leads = [medians["paceline"] / medians[library] for library in libraries[1:]]
+    leads = [medians["paceline"] / medians[library] for library in libraries[1:] if library != "random"]
     ratio = f"{min(leads) if higher_is_better else 1 / max(leads):.2f}×" if leads else ""
+    if "random" in medians:
+        ratio += f", {medians['paceline'] / medians['random']:.0%} of random play"
     form = ",.0f" if higher_is_better else ".1f"
     cells = [format(medians[library], form) if library in medians else "" for library in columns]
     print(f"| {label} | {' | '.join(cells)} | {ratio} |", flush=True)

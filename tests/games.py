@@ -126,7 +126,9 @@ class Brawl:
     def step(self, actions):
         assert actions.keys() == self.due and all(self.allowed[agent][action] for agent, action in actions.items())
         draw, agents = self.rng.random, self.possible_agents
-        rewards = {agent: float(actions.get(agent, 0) + self.rng.integers(3)) for agent in agents if agent in self.playing}
+        rewards = {
+            agent: float(actions.get(agent, 0) + self.rng.integers(3)) for agent in agents if agent in self.playing
+        }
         terminated = {agent: draw() < 0.08 for agent in agents if agent in self.playing}
         truncated = {agent: draw() < 0.04 for agent in agents if agent in self.playing}
         left = [agent for agent in terminated if terminated[agent] or truncated[agent]]
@@ -134,7 +136,13 @@ class Brawl:
         observations, infos = self._show([agent for agent in agents if agent in left or draw() < chances[agent]])
         self.playing -= set(left)
         self.due -= set(left)
-        return observations, rewards, terminated | {"__all__": draw() < 0.05}, truncated | {"__all__": draw() < 0.04}, infos
+        return (
+            observations,
+            rewards,
+            terminated | {"__all__": draw() < 0.05},
+            truncated | {"__all__": draw() < 0.04},
+            infos,
+        )
 
     def _show(self, agents):
         self.due, observations, infos = set(agents), {}, {}
@@ -149,7 +157,7 @@ class Brawl:
 
 
 class Race(Turns):
-    """Each in turn adds 1 or 2 to a total, and whoever reaches `goal` wins. With 3, the second player always can."""
+    """Each in turn adds 1 or 2 to a total, and whoever reaches `goal` wins."""
 
     def __init__(self, goal=4):
         self.possible_agents, self.goal = ["a", "b"], goal

@@ -256,6 +256,10 @@ def test_presets_learn_on_four_of_five_seeds(name, env, goal, steps):
 
 @pytest.mark.parametrize(("name", "task"), [(name, task) for name, tasks in PRESETS.items() for task in tasks])
 def test_every_preset_fits_its_task(name, task):
+    if "/" in task:
+        with Trainer(**preset(name, task) | {"envs": 1}) as trainer:
+            assert trainer.policies["default"]
+        return
     env = (
         "ALE/Pong-v5" if task == "Atari" else f"{task}-v{gymnasium.envs.registration.find_highest_version(None, task)}"
     )

@@ -17,7 +17,9 @@ from paceline import Batch, Callback, Collector, PacelineError, Trainer, check, 
 
 def rows(batch, agent, *columns):
     (own,) = (each for each in batch.policies.values() if agent in each["agent"])
-    return [own[column][own["agent"] == agent].squeeze(-1 if own[column].ndim > 1 else ()).tolist() for column in columns]
+    return [
+        own[column][own["agent"] == agent].squeeze(-1 if own[column].ndim > 1 else ()).tolist() for column in columns
+    ]
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -126,7 +128,15 @@ def test_rows_equal_a_plain_loop_over_the_games_own_outputs(mode, masks):
     batch, found = Batch.concat(collector.collect(steps=20).batch for _ in range(20)), [[], [], []]
     for own in batch.policies.values():
         first, last = (own[key]["seen"] if masks != "info" else own[key] for key in ("observation", "next_observation"))
-        columns = own["agent"], first[:, 0], own["action"], own["reward"], last[:, 0], own["terminated"], own["truncated"]
+        columns = (
+            own["agent"],
+            first[:, 0],
+            own["action"],
+            own["reward"],
+            last[:, 0],
+            own["terminated"],
+            own["truncated"],
+        )
         for copy, *row in zip(own["env"], *columns, strict=True):
             found[copy].append(tuple(row))
     for game, own in zip(games, found, strict=True):
@@ -138,7 +148,9 @@ def test_hooks_see_each_game_as_it_stood_at_that_step():
         seen = []  # noqa: RUF012
 
         def on_episode_step(self, episode):
-            self.seen.append((len(episode), {agent: len(own) for agent, own in episode.agents.items()}, episode.returns["a"]))
+            self.seen.append(
+                (len(episode), {agent: len(own) for agent, own in episode.agents.items()}, episode.returns["a"])
+            )
 
         def on_episode_end(self, episode):
             episode.agents["b"].log("moves", len(episode.agents["b"]))
@@ -165,7 +177,7 @@ def test_named_metrics_leave_out_an_absent_agent(metric, expected):
 
 @pytest.mark.parametrize("metric", [np.sum, lambda returns: returns, lambda returns: returns[:, 0] * np.nan, "total"])
 def test_a_wrong_reward_metric_is_refused(metric):
-    with pytest.raises(PacelineError, match="one (finite )?number an episode"):
+    with pytest.raises(PacelineError, match=r"one (finite )?number an episode"):
         evaluate(Always(), Shifts, 2, reward_metric=metric)
 
 
@@ -184,7 +196,9 @@ def test_agents_of_one_policy_act_in_one_call_for_all_copies(monkeypatch):
     from paceline.policy.acting import PolicyActor
 
     calls, act = [], PolicyActor.act
-    monkeypatch.setattr(PolicyActor, "act", lambda self, rows, lanes: calls.append(len(lanes)) or act(self, rows, lanes))
+    monkeypatch.setattr(
+        PolicyActor, "act", lambda self, rows, lanes: calls.append(len(lanes)) or act(self, rows, lanes)
+    )
     Collector(Shifts, "random", envs=4).collect(steps=20)
     assert calls == [8, 8, 4, 4, 4]
 
@@ -206,7 +220,10 @@ ONE = ({"a": 1}, {}, {}, {})
 @pytest.mark.parametrize(
     ("game", "message"),
     [
-        (partial(Listed, [{"a": 0}, ({"z": 1}, {}, {}, {})]), "copy 0, at step 1: the agent 'z' is not among its possible"),
+        (
+            partial(Listed, [{"a": 0}, ({"z": 1}, {}, {}, {})]),
+            "copy 0, at step 1: the agent 'z' is not among its possible",
+        ),
         (partial(Listed, [{"a": 0}, ONE, ({"a": np.nan}, {}, {}, {})]), r"step 2: agent 'a''s observation\[0\] is NaN"),
         (partial(Listed, [{"a": 0}, ({"a": 1}, {"b": np.inf}, {}, {})]), "agent 'b''s reward is infinite"),
         (partial(Listed, [{"a": 0}, ({"a": 1}, 1.0, {}, {})]), "each a dict by agent"),
@@ -278,6 +295,8 @@ def test_the_dict_convention_on_a_gymnasium_subclass_and_copies_that_differ():
 def test_a_game_that_the_script_registered_runs_on_workers():
     pettingzoo.register("parallel", "mine/shifts-v0", partial(Shifts, {"a": (0, 3)}))
     assert evaluate(Always(), "mine/shifts-v0", 2, workers=1).returns == (3, 3)
+    limited = Collector("mine/shifts-v0", Always(), env_kwargs={"max_episode_steps": 2}).collect(episodes=1)
+    assert limited.batch["truncated"].tolist() == [False, True]
 
 
 def test_connect_fours_loser_learns_of_the_loss():

@@ -47,7 +47,9 @@ class Tally(Callback):
         episode.user["sum"] = episode.user.get("sum", 0) + luck + sum(episode.returns.values())
 
     def on_episode_end(self, episode):
-        episode.log("sum", episode.user["sum"] + sum(stay.rewards.sum() for own in episode.stays.values() for stay in own))
+        episode.log(
+            "sum", episode.user["sum"] + sum(stay.rewards.sum() for own in episode.stays.values() for stay in own)
+        )
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +78,7 @@ def test_ppo_dqn_a_saved_agent_and_a_script_share_a_game_that_resumes_exactly_on
         parts.train(200)
     assert weights(parts) == weights(whole) and not caplog.records
     assert rows_without_time("parts") == rows_without_time("whole")
-    assert sorted(os.listdir("whole/best")) == sorted(os.listdir("whole/last")) == ["a", "b", "c"]
+    assert list(load_policies("whole/best")) == list(load_policies("whole/last")) == ["a", "b", "c"]
 
 
 def test_each_algorithm_keeps_its_own_rollout_and_rate_of_updates():
@@ -183,6 +185,11 @@ def test_the_default_score_is_of_the_agents_that_learn():
     assert evaluate(load("run/best/a"), Turns, 1, opponent="random").returns == (3,)
 
 
+def test_two_policies_that_were_trained_as_the_same_agents_need_policy_for(saved):
+    with pytest.raises(PacelineError, match="No policy plays 'a', 'b', 'c', 'd'"):
+        evaluate({"old": saved, "new": saved}, FOUR)
+
+
 def test_reward_metric_decides_the_logs_the_best_and_the_stop():
     pays = iter([{"a": 9, "b": 2}, {"a": 1, "b": 3}, {"a": 20, "b": 1}, {"a": 0, "b": 4}])
     pay = {}
@@ -204,7 +211,7 @@ def test_reward_metric_decides_the_logs_the_best_and_the_stop():
     assert (load("run/best").about["steps"], trainer.best_score) == (64, 3)
     with pytest.raises(PacelineError, match="your own reward_metric, of_b"):
         Trainer.resume("run", game, callbacks=Paying())
-    assert Trainer.resume("run", game, reward_metric=of_b, callbacks=Callback() and Paying()).train(999, stop_at=1).steps == 96
+    assert Trainer.resume("run", game, reward_metric=of_b, callbacks=Paying()).train(999, stop_at=1).steps == 96
 
 
 def test_policies_are_added_frozen_and_removed_and_each_stage_resumes_exactly(saved, caplog):
@@ -232,7 +239,10 @@ def test_policies_are_added_frozen_and_removed_and_each_stage_resumes_exactly(sa
     assert stages[0]["past"] == stages[0]["x"] == stages[3]["past"] != stages[3]["x"] == stages[5]["x"]
     assert stages[5]["late"] != stages[4]["late"] and whole.policies == {"x": ["b"], "y": ["a"], "late": ["c", "d"]}
     assert Trainer.resume("whole", FOUR).policies == whole.policies
-    assert sorted(os.listdir("whole/best-before-change-1")) == ["x", "y"] and load("whole/last/past").about["agents"] == []
+    assert (
+        list(load_policies("whole/best-before-change-1")) == ["x", "y"]
+        and load("whole/last/past").about["agents"] == []
+    )
     assert evaluate(load_policies("whole/last"), FOUR, 20).policy_returns.keys() == {"x", "y", "late"}
 
 
@@ -253,7 +263,10 @@ def test_a_refused_change_changes_nothing():
         (lambda: trainer.add_policy("A", "random"), "already a policy named 'A'"),
         (lambda: trainer.add_policy("new", PPO_), "plays no agent"),
         (lambda: trainer.add_policy("new", "runs/best"), r"use load\(path\)"),
-        (lambda: trainer.add_policy("new", trainer.agents["a"], {"b": "new"}), r"'new' has the action space Discrete\(2"),
+        (
+            lambda: trainer.add_policy("new", trainer.agents["a"], {"b": "new"}),
+            r"'new' has the action space Discrete\(2",
+        ),
         (lambda: trainer.add_policy("new", MAPPO(), {"b": "new"}), "must start with such a policy"),
         (lambda: trainer.reassign({"b": "a"}), "different spaces"),
         (lambda: trainer.remove_policy("b"), "No policy plays 'b'"),

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from games import Always, Keeper, Race, Shifts
-from toys import SMALL, metrics
+from toys import SMALL, metrics, same_weights
 
 from paceline import Evaluation, PacelineError, SelfPlay, Trainer, evaluate, load
 from paceline.cli import main
@@ -39,6 +39,15 @@ def test_the_learner_takes_each_seat_and_past_policies_play_as_they_were():
         (steps,) = (steps for steps, each in chances.items() if np.allclose(each, own.log_probs, atol=1e-6, rtol=0))
         players.add(steps)
     assert len(players) > 5 and len(pool := league_of(trainer)._pool) == 3 and (pool[0], pool[-1]) == (0, 640)
+
+
+def test_past_policies_make_random_moves_at_the_rate_that_is_set():
+    keeper, settings = Keeper(), SelfPlay(latest=0, noise=0.4, every=10**6)
+    trainer = Trainer(
+        SMALL["dqn"], Race, self_play=settings, callbacks=keeper, evaluation=Evaluation(10**6, 2), **QUIET
+    )
+    trainer.train(64)
+    assert set(np.exp(keeper.batches[0].policies["opponent"]["log_prob"]).round(5)) == {0.2, 0.8}
 
 
 def test_hard_opponents_are_drawn_more_often():
@@ -108,15 +117,12 @@ def test_self_play_resumes_exactly(algorithm, caplog):
     with Trainer.resume("parts", game, workers=2) as parts:
         parts.train(448)
     assert [row | {"seconds": 0} for row in metrics("parts")] == [row | {"seconds": 0} for row in metrics("whole")]
-    for name in ("best", "last"):
-        assert Path("parts", name).read_bytes() == Path("whole", name).read_bytes() or all(
-            np.array_equal(x, load(f"whole/{name}").weights()[key]) for key, x in load(f"parts/{name}").weights().items()
-        )
+    assert all(same_weights(load(f"parts/{name}"), load(f"whole/{name}")) for name in ("best", "last"))
     assert not caplog.records
 
 
 def test_self_play_finds_the_winning_moves_and_stops_at_a_score_against_the_reference():
-    # From 0, 3 and 6 the mover wins by leaving a multiple of 3 to go. Against an opponent who adds 1, both seats can.
+    # The mover wins by leaving a multiple of 3 to go. Against an opponent who adds 1, both seats can.
     evaluation = Evaluation(256, 4, opponent=Always(0))
     trainer = Trainer(PPO_, partial(Race, 7), self_play=SelfPlay(every=256), evaluation=evaluation, out="run", **QUIET)
     report = trainer.train(5_000, stop_at=1)
@@ -145,7 +151,9 @@ def test_connect_four_by_command_and_then_against_a_person(monkeypatch, capsys):
     assert "Against random, from player_1:" in capsys.readouterr().out
     answers = iter(["9", "", *"1234567" * 21])
     monkeypatch.setattr("builtins.input", lambda prompt: next(answers))
-    runpy.run_path(str(Path(__file__).parent.parent / "examples/play_connect_four.py"))["main"](["run/best", "--second"])
+    runpy.run_path(str(Path(__file__).parent.parent / "examples/play_connect_four.py"))["main"](
+        ["run/best", "--second"]
+    )
     lines = capsys.readouterr().out.splitlines()
     assert lines[0].startswith("The policy plays") and "Choose from 1, 2, 3, 4, 5, 6, 7." in lines
     assert lines[-1] in ("You win.", "It is a draw.", "The policy wins.")

@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from workloads import REPLAY_CAPACITY, RateClock, chosen
+from workloads import REPLAY_CAPACITY, RateClock, chosen, make_game
 
 
 def configure(work):
@@ -25,7 +25,44 @@ def configure(work):
             replay_buffer_config={"type": "EpisodeReplayBuffer", "capacity": REPLAY_CAPACITY},
         )
     config.env_runners(num_env_runners=0, num_envs_per_env_runner=work.envs)
-    return config.environment(work.env).rl_module(model_config=model)
+    if not work.game:
+        return config.environment(work.env).rl_module(model_config=model)
+    from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
+    from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+    from ray.tune.registry import register_env
+
+    register_env("game", lambda _: rllib_game(work.env))
+    config.environment("game").multi_agent(policies={"shared"}, policy_mapping_fn=lambda *_, **__: "shared")
+    module = RLModuleSpec(masked_module() if work.env.startswith("classic/") else None, model_config=model)
+    return config.rl_module(rl_module_spec=MultiRLModuleSpec(rl_module_specs={"shared": module}))
+
+
+def masked_module():
+    from ray.rllib.examples.rl_modules.classes.action_masking_rlm import ActionMaskingTorchRLModule
+
+    return ActionMaskingTorchRLModule
+
+
+def rllib_game(name):
+    """RLlib's masking module needs the board flat, as floats, and under the key "observations"."""
+    import numpy as np
+    from gymnasium.spaces import Box, Dict
+    from pettingzoo.utils import BaseWrapper
+    from ray.rllib.env.wrappers.pettingzoo_env import ParallelPettingZooEnv, PettingZooEnv
+
+    class Flat(BaseWrapper):
+        space = Dict(observations=Box(0, 1, (84,)), action_mask=Box(0, 1, (7,)))
+
+        def observation_space(self, agent):
+            return self.space
+
+        def observe(self, agent):
+            seen = self.env.observe(agent)
+            board, mask = (seen[key].ravel().astype(np.float32) for key in ("observation", "action_mask"))
+            return {"observations": board, "action_mask": mask}
+
+    game = make_game(name)
+    return PettingZooEnv(Flat(game)) if name.startswith("classic/") else ParallelPettingZooEnv(game)
 
 
 def rate(name, seconds):

@@ -23,6 +23,10 @@ class Workload(NamedTuple):
         return self.env.startswith("gymnax/")
 
     @property
+    def game(self):
+        return self.env.startswith(("mpe/", "classic/"))
+
+    @property
     def atari(self):
         return "NoFrameskip" in self.env
 
@@ -41,6 +45,11 @@ WORKLOADS = {
     "ppo-pong-workers": Workload("ppo", "PongNoFrameskip-v4", 8, (), 256, 128, epochs=4, peers=("sb3",), workers=2),
     "ppo-compiled": Workload("ppo", "gymnax/CartPole-v1", 16, (64, 64), 256, 128, epochs=4, peers=("rejax",)),
     "dqn-compiled": Workload("dqn", "gymnax/CartPole-v1", 4, (64, 64), 64, 1, warmup=1000, peers=("rejax",)),
+    # All agents share one policy. "random" is the same game under random play, with no learning: the limit.
+    "ppo-spread": Workload("ppo", "mpe/simple_spread-v4", 16, (64, 64), 256, 128, epochs=4, peers=("rllib", "random")),
+    "ppo-connect-four": Workload(
+        "ppo", "classic/connect_four-v3", 16, (64, 64), 256, 128, epochs=4, peers=("rllib", "random")
+    ),
 }
 REPLAY_CAPACITY, EPSILON = 100_000, 0.05
 
@@ -56,6 +65,14 @@ SCORE_TASKS = {
     "ppo-cartpole": ScoreTask("ppo", "CartPole-v1", 475, 2048),
     "sac-pendulum": ScoreTask("sac", "Pendulum-v1", -200, 500),
 }
+
+
+def make_game(name):
+    """PettingZoo's own, with its wrappers."""
+    import mpe2  # noqa: F401 - It registers its games.
+    import pettingzoo
+
+    return pettingzoo.make("parallel" if name.startswith("mpe/") else "aec", name)
 
 
 def chosen(name, rollout=None):

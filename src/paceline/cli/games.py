@@ -62,7 +62,7 @@ def cast(algorithm: Any, options: dict[str, Any]) -> Any:
     if not (named := named_players(options)):
         return algorithm
     with closing(EnvSource(options["env"], options["env_kwargs"]).make_single()) as game:
-        if (roster := getattr(game, "roster", None)) is None:
+        if (roster := getattr(game.observation_space, "roster", None)) is None:
             return named
     names = read_policy_for(roster, arguments(options).get("policy_for"), None)
     refuse_unknown(named, dict.fromkeys(names), "policy")

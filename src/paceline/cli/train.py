@@ -23,9 +23,9 @@ _FILE_KEYS = (
 
 def run(arguments: list[str]) -> int:
     algorithm, options = _read(arguments)
-    tuned = Preset(DEFAULT_STEPS, 0, {})
+    tuned, self_play = Preset(DEFAULT_STEPS, 0, {}), games.self_play(options)
     if checked("preset", options.get("preset", True), bool):
-        if found := find_preset(str(options["algorithm"]), options["env"]):
+        if found := find_preset(str(options["algorithm"]), options["env"], self_play=bool(self_play)):
             workers = checked("workers", options.get("workers", 0), int)
             tuned, options = found, {"envs": max(found.envs, workers)} | options
         used = "its preset (--no-preset for the defaults)" if found else "its defaults, since it has no preset there"
@@ -39,7 +39,6 @@ def run(arguments: list[str]) -> int:
     every = min(tuned.steps // 20 if tuned.envs else objects.EVALUATE_EVERY, max(steps, 1))
     with keeping_output_clean(options):
         algorithm = objects.make_algorithm(algorithm, tuned.settings | objects.take_settings(algorithm, options))
-        self_play = games.self_play(options)
         usual = {"every": every} | ({"episodes": SELF_PLAY_EVALUATION.episodes} if self_play else {})
         if (evaluation := objects.make_evaluation(options.get("evaluation", {}), options, usual)) is None and self_play:
             raise PacelineError("Self-play needs evaluation to tell which policy is best. Leave it on.")

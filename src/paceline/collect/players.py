@@ -1,6 +1,7 @@
 """Seats players that do not learn at a table: saved agents, scripted ones and random play."""
 
 import inspect
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -58,7 +59,7 @@ def make_side(table: Table, name: str, player: Any, agents: Sequence[int], *, ex
         actor = PolicyActor(player.policy, lanes, explore=explore, log_probs=table.watched)
     in_game = Spaces(spaces.observation, spaces.action, spaces.senses, Team(len(agents)))
     masks: Any = "required" if isinstance(player, Agent) else "optional"
-    return Side(name, actor, in_game, agents, table.copies, masks, keep_rows=table.watched, keep_raw=table.watched)
+    return Side(name, actor, in_game, agents, table.copies, masks, watched=table.watched)
 
 
 def open_table(copies: Copies, players: Mapping[str, Any], seating: Seating, *, explore: bool, watched: bool) -> Table:
@@ -76,8 +77,9 @@ def plan_seats(roster: Roster, given: Any, policy_for: Any, opponent: Any) -> tu
     several = isinstance(given, Mapping)
     players = by_name(given) if several else {DEFAULT_POLICY: given}
     abouts = {name: player.about for name, player in players.items() if isinstance(player, Agent)}
-    trained_as = {agent: name for name, about in abouts.items() for agent in about.get("agents", ())}
-    trained_as = {agent: name for agent, name in trained_as.items() if agent in roster.agents}
+    claims = [(agent, name) for name, about in abouts.items() for agent in about.get("agents", ())]
+    claimed = Counter(agent for agent, _ in claims)
+    trained_as = {agent: name for agent, name in claims if claimed[agent] == 1 and agent in roster.agents}
     if opponent is not None and not several and len(trained_as) in (0, len(roster.agents)):
         stored = abouts.get(DEFAULT_POLICY, {}).get("seats", ())
         seats = dict(zip(roster.agents, stored, strict=True)) if trained_as and stored else None
@@ -87,10 +89,10 @@ def plan_seats(roster: Roster, given: Any, policy_for: Any, opponent: Any) -> tu
         )
         return players | {OPPONENT: opponent}, seating
 
-    partial = opponent is not None
+    partial, trained = opponent is not None, [name for name, about in abouts.items() if "agents" in about]
     if policy_for is None and (several or partial) and trained_as:
         policy_for = trained_as | {agent: str(agent) for agent in roster.agents if str(agent) in players}
-        if len(others := players.keys() - set(policy_for.values())) == 1 and not partial:
+        if len(others := players.keys() - {*policy_for.values(), *trained}) == 1 and not partial:
             policy_for = dict.fromkeys(roster.agents, *others) | policy_for
     names = read_policy_for(roster, policy_for, players if several or policy_for is None else None, partial=partial)
     if not several:

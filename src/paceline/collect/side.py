@@ -7,7 +7,7 @@ import numpy as np
 
 from paceline.data.layout import MisfitError
 from paceline.data.masks import LATE_MASK, MASK
-from paceline.data.recorder import Recorder
+from paceline.data.recorder import Lanes, Recorder
 from paceline.data.roster import DUE, TERMINATED, TRUNCATED
 from paceline.data.seeds import stream
 from paceline.data.spaces import Spaces
@@ -17,7 +17,8 @@ from paceline.errors import PacelineError
 # What a side makes of masks in `info`, where a due agent has one or has none.
 MaskRule = Literal["required", "optional", "unexpected"]
 
-_LANE = np.dtype([("seated", bool), ("playing", bool), ("due", bool), ("owed", np.float64)])
+_LANE = np.dtype([("seated", bool), ("playing", bool), ("due", bool), ("owed", np.float64)], align=True)
+_IS_DUE, _IS_TERMINATED, _IS_TRUNCATED = (np.arange(8) & flag > 0 for flag in (DUE, TERMINATED, TRUNCATED))
 
 
 class Side:
@@ -35,12 +36,14 @@ class Side:
         copies: Copies,
         masks: MaskRule,
         *,
-        keep_rows: bool,
-        keep_raw: bool,
+        watched: bool,
+        needs: Any = None,
     ) -> None:
+        """It keeps rows if it is `watched`, or for an algorithm with these `needs`."""
+        self._stamped = watched or bool(needs and needs.joint)  # Whether rows say when in the game they were.
         self.name, self.actor, self.spaces, self._copies, self.mask_rule = name, actor, spaces, copies, masks
         self._roster, self.agents = copies.spaces.roster, np.zeros(0, np.int64)
-        self.recorder = Recorder(spaces, 0, keep_rows=keep_rows, keep_raw=keep_raw)
+        self.recorder = Recorder(spaces, 0, keep_rows=watched or needs is not None, keep_raw=watched)
         self._state, self._copy_streams = np.zeros(0, _LANE), [0] * copies.count
         self._take_on(agents)
 
@@ -56,63 +59,63 @@ class Side:
 
     def sit(self, copy: int, policies: Sequence[str]) -> None:
         """A new game starts in `copy`, with these policies by agent."""
-        lanes = slice(copy, None, self._copies.count)
-        self._seated[lanes] = [policies[agent] == self.name for agent in self.agents.tolist()]
-        self._playing[lanes] = self._due[lanes] = False
+        self._seated[:, copy] = [policies[agent] == self.name for agent in self.agents.tolist()]
+        self._playing[:, copy] = self._due[:, copy] = False
 
-    def act(self, copies: np.ndarray, actions: np.ndarray) -> None:
+    def act(self, copies: Lanes, actions: np.ndarray) -> None:
         """Writes the moves that are due in `copies` into every copy's `actions`."""
-        lanes = self._lanes[:, copies]
-        if not len(lanes := lanes[self._due[lanes]]):
+        if not len(lanes := self._lanes[:, copies][self._due[:, copies]]):
             return
-        row, (slots, own_copies) = self.recorder.open, np.divmod(lanes, self._copies.count)
+        row = self.recorder.open
         if (masks := self.spaces.view.masks) and (unusable := masks.unusable(row["view"][MASK][lanes])).any():
             lane = lanes[unusable.argmax()]
             raise self._blame(lane, masks.describe_unusable(row["view"][MASK][lane]))
         action, unit_action, log_prob = self.actor.act(row, lanes)
         self.recorder.acted(lanes, action, unit_action, log_prob)
-        actions[f"action {self._kind}"][own_copies, self._places[slots]] = action
+        actions[f"action {self._kind}"][self._copy_of[lanes], self._place_of[lanes]] = action
 
     def observed(
-        self, copies: np.ndarray, records: np.ndarray, flags: np.ndarray, game: Mapping[str, np.ndarray], steps: Any
+        self, copies: Lanes, records: np.ndarray, flags: np.ndarray, game: Mapping[str, np.ndarray], steps: Any
     ) -> None:
         """`copies` took these `steps`, or with None were reset. `game` has every copy's episode and its length."""
         lanes, row = self._lanes[:, copies], self.recorder.open
         if steps is not None:
-            row["step"][lanes] = np.where(self._due[lanes], steps, row["step"][lanes])
-            self._owed[lanes] += records["reward"].T[self.agents]
-        flags = flags.T[self.agents] * self._seated[lanes]
-        self._due[lanes] = flags & DUE
-        slots, at = flags.nonzero()
+            self._owed[:, copies] += records["reward"].T[self.agents]
+            if self._stamped:
+                row["step"][lanes] = np.where(self._due[:, copies], steps, row["step"][lanes])
+        flags = flags.T[self.agents] * self._seated[:, copies]
+        self._due[:, copies], (slots, at) = flags & DUE, flags.nonzero()
         if not len(slots):
             return
         lanes, flags = lanes[slots, at], flags[slots, at]
-        due, playing = (flags & DUE) > 0, self._playing[lanes]
-        seen = records[f"observation {self._kind}"][at, self._places[slots]]
+        due, playing, owed = _IS_DUE[flags], self._state["playing"][lanes], self._state["owed"]
+        seen = records[f"observation {self._kind}"][at, self._place_of[lanes]]
         masks = self._masks(records, at, slots, lanes, due)
         states = records["state"][at] if self.spaces.team.state_width else None
 
         if (closing := _where(playing)) is not None:
             own, ended = lanes[closing], flags[closing]
-            row["closed"][own] = steps[at[closing]]
+            if self._stamped:
+                row["closed"][own] = steps[at[closing]]
             if states is not None:
                 row["next_state"][own] = states[closing]
-            terminated, truncated = ((ended & flag > 0).tolist() for flag in (TERMINATED, TRUNCATED))
-            self.recorder.observed(own, self._owed[own], seen[closing], terminated, truncated, _at(masks, closing))
-        if (starting := _where(due & ~(playing & (flags == DUE)))) is not None:
-            for lane in lanes[starting].tolist():
+            terminated, truncated = _IS_TERMINATED[ended].tolist(), _IS_TRUNCATED[ended].tolist()
+            self.recorder.observed(own, owed[own], seen[closing], terminated, truncated, _at(masks, closing))
+        if (starting := _where(due > (playing & (flags == DUE)))) is not None:
+            own = lanes[starting]
+            for lane in own.tolist():
                 self.actor.reset_episode(lane)
-            self.recorder.started(
-                lanes[starting], seen[starting], _at(masks, starting), _at(self._ids, slots[starting])
-            )
-        self._playing[lanes], self._owed[lanes] = due, 0
-        row["game"][lanes], row["turn"][lanes] = game["episode"][copies[at]], game["t"][copies[at]]
+            self.recorder.started(own, seen[starting], _at(masks, starting), _at(self._ids, slots[starting]))
+            row["game"][own] = game["episode"][self._copy_of[own]]
+        self._state["playing"][lanes], owed[lanes] = due, 0
+        if self._stamped:
+            row["turn"][lanes] = game["t"][self._copy_of[lanes]]
         if states is not None:
             row["state"][lanes] = states
 
     def joining(self) -> np.ndarray:
         """The open rows of agents that have yet to make their first move."""
-        return self.recorder.open_rows(np.flatnonzero(self._due & (self.recorder.open["t"] == 0)))
+        return self.recorder.open_rows(np.flatnonzero(self._state["due"] & (self.recorder.open["t"] == 0)))
 
     def state(self) -> tuple:
         return self._state.copy(), self.recorder.state(), self.actor.state()
@@ -125,10 +128,11 @@ class Side:
     def _take_on(self, new: Sequence[int]) -> None:
         roster, agents = self._roster, np.concatenate([self.agents, new])
         self._kind, self._ids = roster.kind_played_by(self.name, agents.tolist()), self._ids_of(agents)
-        self.agents, self._places = agents, roster.place_of[agents]
+        self.agents, self._place_of = agents, roster.place_of[agents].repeat(self._copies.count)
         self._lanes = np.arange(len(agents) * self._copies.count).reshape(len(agents), -1)
         self._state = np.concatenate([self._state, np.zeros(self._lanes.size - len(self._state), _LANE)])
-        self._seated, self._playing, self._due, self._owed = (self._state[name] for name in _LANE.names or ())
+        grid, self._copy_of = self._state.reshape(self._lanes.shape), self._lanes.ravel() % self._copies.count
+        self._seated, self._playing, self._due, self._owed = (grid[name] for name in _LANE.names or ())
         self.recorder.widen(self._lanes.size)
 
     def _ids_of(self, agents: np.ndarray) -> np.ndarray | None:
@@ -146,13 +150,13 @@ class Side:
     def _masks(self, records: np.ndarray, at: Any, slots: Any, lanes: Any, due: Any) -> np.ndarray | None:
         """Those from `info`, if the policy reads them. With none, all is allowed."""
         reads = self.spaces.view.info_masks is not None
-        if not (reads or self.mask_rule == "unexpected"):
+        if not (reads or (self.mask_rule == "unexpected" and self._roster.info_masks[self._kind])):
             return None
         given = records["has_mask"][at, self.agents[slots]]
         if self.mask_rule != "optional" and (wrong := due & (given != reads)).any():
             missing = f"{MASK} is missing, and its policy does not act without one"
             raise self._blame(lanes[wrong.argmax()], missing if reads else LATE_MASK)
-        return np.where(given[:, None], records[f"mask {self._kind}"][at, self._places[slots]], 1) if reads else None
+        return np.where(given[:, None], records[f"mask {self._kind}"][at, self._place_of[lanes]], 1) if reads else None
 
     def _blame(self, lane: Any, cause: str) -> Exception:
         slot, copy = divmod(int(lane), self._copies.count)

@@ -12,6 +12,12 @@ from paceline.data.recorder import Lanes
 from paceline.data.roster import DUE, TERMINATED, TRUNCATED, Roster
 from paceline.envs.copies import Copies
 
+# By whether a game is terminated: an agent's last flags. Its own ending stands, and otherwise it has the game's.
+_FINAL_FLAGS = {
+    terminated: np.array([flags & ~DUE or ending for flags in range(8)], np.uint8)
+    for terminated, ending in ((True, TERMINATED), (False, TRUNCATED))
+}
+
 
 class Result(NamedTuple):
     """Of one whole game."""
@@ -45,9 +51,11 @@ class Table:
         self.roster: Roster = copies.spaces.roster
         self.sides: dict[str, Side] = {}
         self.lineups: list[Lineup] = [seating.lineup(copy, 0) for copy in range(copies.count)]
-        self._every_copy, self._names = np.arange(copies.count), np.array(self.roster.agents)
+        self._names = np.array(self.roster.agents)
+        self._action_bytes = np.zeros((copies.count, self.roster.action_dtype.itemsize), np.uint8)
+        self._actions = self._action_bytes.view(self.roster.action_dtype)[:, 0]
         self._returns = np.zeros((copies.count, len(self.roster.agents)))
-        self._took_part = np.zeros(self._returns.shape, bool)
+        self._flags_seen = np.zeros(self._returns.shape, np.uint8)
         self._starting: set[int]
         self.seed([0] * copies.count)
 
@@ -64,39 +72,42 @@ class Table:
     def reset_episode(self, lane: int) -> None:
         lineup = self.lineups[lane] = self.seating.lineup(lane, self._begun[lane])
         self._begun[lane] += 1
-        self._returns[lane] = self._took_part[lane] = 0
+        self._returns[lane] = 0
         self._starting.add(lane)
         for side in self.sides.values():
             side.sit(lane, lineup.policies)
 
     def act(self, rows: Mapping[str, np.ndarray], lanes: Lanes) -> tuple[np.ndarray, int, float]:
         if self._starting:
-            starting, self._starting = np.array(sorted(self._starting)), set()
-            records = self.roster.records(rows["observation"][starting])
-            self._lineups |= {rows["episode"].item(copy): self.lineups[copy] for copy in starting.tolist()}
-            self._show(starting, records, records["flags"], rows, None)
-        action_bytes = np.zeros((self.copies.count, self.roster.action_dtype.itemsize), np.uint8)
-        copies, actions = self._every_copy[lanes], action_bytes.view(self.roster.action_dtype)[:, 0]
+            starting, self._starting = sorted(self._starting), set()
+            self._lineups |= {rows["episode"].item(copy): self.lineups[copy] for copy in starting}
+            some: Any = slice(starting[0], starting[0] + 1) if len(starting) == 1 else np.array(starting)
+            records = self.roster.records(rows["observation"][some])
+            self._flags_seen[some] = records["flags"]
+            for side in self.sides.values():
+                side.observed(some, records, records["flags"], rows, None)
         for side in self.sides.values():
-            side.act(copies, actions)
-        return action_bytes[lanes], 0, np.nan
+            side.act(lanes, self._actions)
+        return self._action_bytes[lanes].copy(), 0, np.nan
 
     def observed(self, rows: Mapping[str, np.ndarray], lanes: Lanes, ended: list[int]) -> None:
         """`lanes` have each taken a step, and `rows` has what it led to."""
-        copies, records = self._every_copy[lanes], self.roster.records(rows["observation"][lanes])
-        steps, flags = self._clock + self._every_copy[: len(copies)], records["flags"]
-        self._first_steps[lanes] = np.minimum(self._first_steps[lanes], steps)
-        self._clock += len(copies)
+        records = self.roster.records(rows["observation"][lanes])
+        steps, flags = np.arange(self._clock, self._clock + len(records)), records["flags"]
+        self._clock += len(records)
         self._returns[lanes] += records["reward"]
-        self._took_part[lanes] |= (flags > 0) | (records["reward"] != 0)
-        if ended:  # It ends so for every agent that was given no ending of its own.
-            ending = np.where(rows["terminated"][lanes], TERMINATED, rows["truncated"][lanes] * TRUNCATED)[:, None]
-            flags = np.where(ending, np.where(flags > DUE, flags & (TERMINATED | TRUNCATED), ending), flags)
-        self._show(copies, records, flags, rows, steps)
-        self._results += [
-            Result(self.lineups[copy], rows["t"].item(copy), self._returns[copy].copy(), self._took_part[copy].copy())
-            for copy in ended
-        ]
+        self._flags_seen[lanes] |= flags
+        if self.watched:
+            self._first_steps[lanes] = np.minimum(self._first_steps[lanes], steps)
+        flags = flags.copy() if ended else flags
+        for copy in ended:
+            at = copy if isinstance(lanes, slice) else list(lanes).index(copy)
+            flags[at] = _FINAL_FLAGS[rows["terminated"].item(copy)][flags[at]]
+            returns = self._returns[copy].copy()
+            took_part = np.logical_or(self._flags_seen[copy], returns)
+            self._results.append(Result(self.lineups[copy], rows["t"].item(copy), returns, took_part))
+        for side in self.sides.values():
+            side.observed(lanes, records, flags, rows, steps)
 
     def take(self, lost: Collection[int] = ()) -> Games:
         """All since the last call. `lost` numbers the games that a fault cut short."""
@@ -122,7 +133,7 @@ class Table:
             "sides": {name: side.state() for name, side in self.sides.items()},
             "lineups": list(map(tuple, self.lineups)),
             "counts": (self._begun.copy(), self._clock),
-            "so_far": (self._returns.copy(), self._took_part.copy()),
+            "so_far": (self._returns.copy(), self._flags_seen.copy()),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -130,14 +141,8 @@ class Table:
             side.restore(state["sides"][name])
         self.lineups = [Lineup(*lineup) for lineup in state["lineups"]]
         self._begun, self._clock = state["counts"]
-        self._returns[:], self._took_part[:] = state["so_far"]
+        self._returns[:], self._flags_seen[:] = state["so_far"]
         self._forget()
-
-    def _show(self, copies: np.ndarray, records: np.ndarray, flags: np.ndarray, rows: Any, steps: Any) -> None:
-        if steps is None:
-            self._took_part[copies] = flags > 0
-        for side in self.sides.values():
-            side.observed(copies, records, flags, rows, steps)
 
     def _placed(self, rows: np.ndarray, agents: Sequence[int] | np.ndarray) -> tuple[np.ndarray, Columns]:
         """In the order of their moves. One from an earlier sample stands at its copy's first step in this one."""

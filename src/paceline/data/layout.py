@@ -30,6 +30,8 @@ class Layout:
         self.nested = isinstance(space, Dict | Tuple)
         self.dtype = _dtype(space)
         self.rows_are_values = not self.nested and not (isinstance(space, Box) and not space.shape)
+        self.nest = _nester(space, ())
+        """Makes a tree in the shape of the space, from a function that gives the leaf at each path."""
         self.pack = _packer(space, name)
         """Checks one value, and returns it in a form that can be assigned to a row of `zeros`."""
         # A Box of shape () holds arrays, where a Discrete holds scalars.
@@ -83,9 +85,6 @@ class Layout:
         low, count = choices(leaf)
         return values.dtype.kind in "biu" and ((low <= values) & (values < low + count)).all()
 
-    def nest(self, leaf_at: Callable[[Path], Any]) -> Tree:
-        return _nest(self.space, leaf_at, ())
-
 
 def field(array: Any, path: Path) -> Any:
     """The part of a structured array at `path`."""
@@ -131,9 +130,12 @@ def _leaves(space: Space, name: str, path: Path) -> list[tuple[Path, Leaf]]:
     return [leaf for key, part in parts.items() for leaf in _leaves(part, name, (*path, key))]
 
 
-def _nest(space: Space, leaf_at: Callable[[Path], Any], path: Path) -> Tree:
-    parts = {key: _nest(part, leaf_at, (*path, key)) for key, part in _parts(space).items()}
-    return leaf_at(path) if not parts else parts if isinstance(space, Dict) else tuple(parts.values())
+def _nester(space: Space, path: Path) -> Callable[[Callable[[Path], Any]], Tree]:
+    if not (parts := [(key, _nester(part, (*path, key))) for key, part in _parts(space).items()]):
+        return lambda leaf_at: leaf_at(path)
+    if isinstance(space, Dict):
+        return lambda leaf_at: {key: nest(leaf_at) for key, nest in parts}
+    return lambda leaf_at: tuple(nest(leaf_at) for _, nest in parts)
 
 
 def _dtype(space: Space) -> np.dtype:
@@ -154,6 +156,8 @@ def _packer(space: Space, name: str) -> Callable[[Any], Any]:
     packers = {key: _packer(part, f"{name}[{key!r}]") for key, part in _parts(space).items()}
 
     def pack(value: Any) -> tuple:
+        if type(value) is dict and value.keys() == packers.keys():
+            return tuple([pack_part(value[key]) for key, pack_part in packers.items()])
         if isinstance(value, np.void):
             value = {key: value[str(key)] for key in packers}
         elif isinstance(space, Tuple) and isinstance(value, tuple | list | np.ndarray):

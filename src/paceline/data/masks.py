@@ -51,7 +51,7 @@ class Masks:
             raise MisfitError(f"{MASK} has {size} entries, but the actions {self._space} need {self.size}")
 
     def coded(self, masks: Any) -> Any:
-        return masks.__array_namespace__().where(masks == 0, 0, NEITHER - (masks == 1)).astype(np.uint8)
+        return (masks != 0).astype(np.uint8) * (NEITHER - (masks == 1).astype(np.uint8))
 
     def allows(self, masks: Any, unit_action: Tree) -> Any:
         xp = masks.__array_namespace__()
@@ -60,6 +60,8 @@ class Masks:
 
     def unusable(self, masks: Any) -> Any:
         """For each row, whether no action can be chosen under it."""
+        if len(self._ends) == 1:
+            return masks.max(1) != 1
         counted = masks.astype(np.int32).cumsum(1)
         allowed = counted[:, self._ends - 1] - counted[:, self._starts] + masks[:, self._starts]
         return (allowed == 0).any(1) | (masks == NEITHER).any(1)

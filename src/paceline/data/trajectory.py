@@ -34,7 +34,8 @@ def arrange(rows: np.ndarray, lanes: int, time: int) -> tuple[np.ndarray, np.nda
     time = padded_length(time, counts.max())
     valid = np.arange(time)[:, None] < counts
     grid = np.zeros((time, lanes), rows.dtype)
-    grid.T[valid.T] = rows[order]
+    opaque = f"V{rows.itemsize}"  # Far quicker to copy than field by field.
+    grid.view(opaque).T[valid.T] = rows.view(opaque)[order]
     return grid, valid
 
 

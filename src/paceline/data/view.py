@@ -148,7 +148,7 @@ class View:
         if self.masks and self._senses.mask == "observation":
             parts = [branch(observation, path) for path, _ in self._observations.leaves if path[0] == MASK]
             flat = [part.reshape(len(part), -1) for part in parts]
-            mask = self.masks.coded(flat[0].__array_namespace__().concatenate(flat, axis=1))
+            mask = self.masks.coded(flat[0] if len(flat) == 1 else flat[0].__array_namespace__().concatenate(flat, 1))
         return {"observation": seen} | ({MASK: mask} if self.masks else {})
 
     def _previous(self, before: Any, unit_action: Tree, reward: Any) -> Any:

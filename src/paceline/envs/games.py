@@ -6,6 +6,7 @@ their own to run on workers, or to be played again on resume.
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import gymnasium
@@ -20,6 +21,7 @@ from paceline.errors import PacelineError, name_of
 Outcome = tuple[bool, bool, dict]  # Whether the whole game is terminated or truncated, and the infos by agent.
 
 EVERYONE = "__all__"
+_CHECKS = ("OrderEnforcingWrapper", "AssertOutOfBoundsWrapper", "ClipOutOfBoundsWrapper", "TerminateIllegalWrapper")
 
 
 def is_game(env: Any) -> bool:
@@ -64,6 +66,8 @@ class Game(gymnasium.Env, ABC):
         self._rewards, self._flags, self._has_mask, self._state = (
             record[name][0] for name in ("reward", "flags", "has_mask", "state")
         )
+        self._news = self._bytes.data[: self._rewards.nbytes + self._flags.nbytes]  # They come first.
+        self._no_news = bytes(len(self._news))
         self._numbers, self._due = {agent: number for number, agent in enumerate(agents)}, list[Any]()
         self._seeing, self._acting = list[Any](), dict[Any, Any]()
         for number, (agent, kind, place) in enumerate(
@@ -94,8 +98,7 @@ class Game(gymnasium.Env, ABC):
         for agent in self._due:
             unpack, chosen, place = self._acting[agent]
             actions[agent] = unpack(chosen[place])
-        self._rewards.fill(0)
-        self._flags.fill(0)
+        self._news[:] = self._no_news
         self._due, self._total = [], 0.0
         terminated, truncated, infos = self._play(actions)
         if self._get_state:
@@ -124,6 +127,8 @@ class Game(gymnasium.Env, ABC):
 
     def _pay(self, rewards: Mapping[Any, Any]) -> None:
         for agent, reward in rewards.items():
+            if type(reward) is int and not reward:
+                continue
             try:
                 reward = pack_reward(reward)
             except MisfitError as error:
@@ -204,6 +209,14 @@ class Together(Game):
 class Turns(Game):
     """PettingZoo's AEC games. A step is one agent's move."""
 
+    @cached_property
+    def _books(self) -> Any:
+        """What holds the rewards and flags. Reading them through the checks around it costs a fifth of a step."""
+        books = self.env
+        while type(books).__name__ in _CHECKS and type(books).__module__.startswith("pettingzoo."):
+            books = books.env
+        return books
+
     def _begin(self, seed: int) -> dict:
         self.env.reset(seed=seed)
         terminated, truncated, infos = self._next_turn()
@@ -217,17 +230,17 @@ class Turns(Game):
 
     def _move(self, action: Any) -> Mapping[Any, Any]:
         self.env.step(action)
-        return self.env.rewards
+        return self._books.rewards
 
     def _next_turn(self) -> Outcome:
-        env, infos, cut = self.env, {}, False
-        while env.agents:
-            agent, (observation, _, terminated, truncated, info) = env.agent_selection, env.last()
-            flag = TERMINATED if terminated else TRUNCATED if truncated else DUE
+        env, books, infos, cut = self.env, self._books, {}, False
+        while books.agents:
+            agent = books.agent_selection
+            flag = TERMINATED if books.terminations[agent] else TRUNCATED if books.truncations[agent] else DUE
             if flag != DUE and agent in infos:
                 raise MisfitError(f"the agent {agent!r} is done, but step(None) left it in agents")
-            self._see(agent, observation, info, flag)
-            infos[agent] = info
+            infos[agent] = books.infos[agent]
+            self._see(agent, env.observe(agent), infos[agent], flag)
             if flag == DUE:
                 return False, False, infos
             cut = cut or flag == TRUNCATED

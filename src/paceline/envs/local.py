@@ -125,7 +125,7 @@ class Local:
 
 def original(env: gymnasium.Env) -> Any:
     """The user's own object."""
-    return env.original if isinstance(env, Game) else env.unwrapped
+    return inner.original if isinstance(inner := env.unwrapped, Game) else inner
 
 
 def _generator_of(env: gymnasium.Env) -> Any:

@@ -77,6 +77,10 @@ class EnvSource:
             return "compiled" if self.env.startswith(GYMNAX) else "single"
         return _kind_of(self.example)
 
+    @cached_property
+    def _game_maker(self) -> Callable[..., Any] | None:
+        return game_maker(self.env) if _plain_id(self.env) else None
+
     def make(self) -> Any:
         if (env := vars(self).pop("example", None)) is not None:
             return env
@@ -88,7 +92,8 @@ class EnvSource:
             env = Gymnax(*env) if isinstance(env, tuple) else Gymnax(env)
         if is_game(env):
             refuse_wrapper(self.senses)
-            return as_game(env, with_state=self.with_state)
+            game, limit = as_game(env, with_state=self.with_state), self._game_maker and self._step_limit()
+            return gymnasium.wrappers.TimeLimit(game, limit) if limit else game
         if not isinstance(env, Made):
             raise PacelineError(
                 f"{self.name} gave {env!r:.80}. It must return one gymnasium.Env, or a game with possible_agents."
@@ -126,9 +131,9 @@ class EnvSource:
     def without_main(self) -> "EnvSource":
         """One that another process can use, which does not have the script that this one runs."""
         in_script = isinstance(self.env, str) and self.env.startswith("__main__:")
-        env = import_name(self.env) if in_script else (_plain_id(self.env) and game_maker(self.env)) or self.env
+        env = import_name(self.env) if in_script else self.env
         source = EnvSource(env, self.kwargs, self.senses, with_state=self.with_state)
-        source.name = self.name
+        source._game_maker = self._game_maker  # The script may have registered it.
         return source
 
     def lacks(self, method: str) -> PacelineError:
@@ -170,6 +175,10 @@ class EnvSource:
             "Workers and `check` need a single gymnasium.Env."
         )
 
+    def _step_limit(self) -> int | None:
+        limit = self.kwargs.get("max_episode_steps")  # To Gymnasium, -1 is no limit.
+        return None if limit in (None, -1) else checked("max_episode_steps", limit, int, at_least=1)
+
     def _call(self, function: Callable[..., Any]) -> Any:
         try:
             inspect.signature(function).bind(**self.kwargs)
@@ -196,11 +205,11 @@ class EnvSource:
             gymnasium.registry.get(name), "kwargs", ()
         ):
             kwargs.setdefault("frameskip", 1)
-        if (limit := kwargs.get("max_episode_steps")) not in (None, -1):  # To Gymnasium, -1 is no limit.
-            kwargs["max_episode_steps"] = checked("max_episode_steps", limit, int, at_least=1)
+        if limit := self._step_limit():
+            kwargs["max_episode_steps"] = limit
         try:
-            game = game_maker(name) if _plain_id(name) else None
-            return game(**self.kwargs) if game else gymnasium.make(name, **kwargs)
+            own = {key: value for key, value in self.kwargs.items() if key != "max_episode_steps"}
+            return self._game_maker(**own) if self._game_maker else gymnasium.make(name, **kwargs)
         except gymnasium.error.DependencyNotInstalled as error:
             extra = next((extra for word, extra in _EXTRAS.items() if word in str(error).lower()), None)
             fix = how_to_install(extra) if extra else str(error)

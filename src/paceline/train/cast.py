@@ -227,10 +227,21 @@ class Cast:
 
     def _seat_pool(self, league: League) -> None:
         table, own = self.table, self.members[DEFAULT_POLICY]
-        actor = PolicyActor(league.as_opponent(own.learning.policy), own.learning.lanes, explore=True, log_probs=table.watched)
-        keeping = {"keep_rows": table.watched, "keep_raw": table.watched}
+        actor = PolicyActor(
+            league.as_opponent(own.learning.policy), own.learning.lanes, explore=True, log_probs=table.watched
+        )
         pool = PoolActor(league, table, actor)
-        table.add(Side(OPPONENT, pool, own.side.spaces, own.side.agents, table.copies, own.side.mask_rule, **keeping))
+        table.add(
+            Side(
+                OPPONENT,
+                pool,
+                own.side.spaces,
+                own.side.agents,
+                table.copies,
+                own.side.mask_rule,
+                watched=table.watched,
+            )
+        )
 
     def _prepare(self, results: list) -> None:
         if self.league:

@@ -33,8 +33,11 @@ MOST_UPDATES_A_CALL = 128
 class Learning:
     """Keeps `actor` supplied with the policy to collect with."""
 
-    def __init__(self, algorithm: Any, spaces: Spaces, lanes: int, seed: int, *, log_probs: bool = False) -> None:
-        self.algorithm = algorithm
+    def __init__(
+        self, algorithm: Any, spaces: Spaces, lanes: int, seed: int, *, log_probs: bool = False, turns: int = 1
+    ) -> None:
+        """A lane has a row at about one step in `turns`."""
+        self.algorithm, self._time = algorithm, -(-algorithm.needs.rollout // turns)
         self.spaces, self.needs = spaces, algorithm.needs
         self.round_steps = self.needs.rollout * lanes
         if self.round_steps > MOST_ROWS_A_ROUND:
@@ -143,7 +146,7 @@ class Learning:
             return team_trajectory(rows, joining, self._copies, self.needs.rollout, self.spaces)
         if rows["lane"].tobytes() == self._grid_order:
             return to_trajectory(rows.reshape(-1, self.lanes), self._all_valid, self.spaces)
-        return to_trajectory(*arrange(rows, self.lanes, self.needs.rollout), self.spaces)
+        return to_trajectory(*arrange(rows, self.lanes, self._time), self.spaces)
 
     def _call(self, fresh: Trajectory, steps: int) -> None:
         updates = min(self.owed, MOST_UPDATES_A_CALL)

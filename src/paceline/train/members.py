@@ -43,11 +43,10 @@ class Pupil:
             senses = replace(senses, agents=tuple(roster.agents[at] for at in np.flatnonzero(roster.kind_of == kind)))
         spaces = Spaces(raw.observation, raw.action, senses, Team(len(agents), roster.state_width * needs.state))
         lanes, watched = len(agents) * table.copies.count, table.watched
-        self.learning = Learning(algorithm, spaces, lanes, stream(seed, f"policy {name}"), log_probs=watched)
+        turns, seed = len(roster.agents) if roster.in_turns else 1, stream(seed, f"policy {name}")
+        self.learning = Learning(algorithm, spaces, lanes, seed, log_probs=watched, turns=turns)
         masks: Any = "required" if senses.mask == "info" else "optional" if needs.senses.mask is None else "unexpected"
-        self.side = Side(
-            name, self.learning.actor, spaces, agents, table.copies, masks, keep_rows=True, keep_raw=watched
-        )
+        self.side = Side(name, self.learning.actor, spaces, agents, table.copies, masks, watched=watched, needs=needs)
         self.round_steps, self.frozen = needs.rollout * table.copies.count, False
         self._rows, self._steps, self._first_agents = list[np.ndarray](), 0, list(agents)
 

@@ -1,4 +1,4 @@
-"""Tuned settings for the classic-control, Box2D, MuJoCo and Atari tasks. Many start from RL Baselines3 Zoo's."""
+"""Tuned settings for classic control, Box2D, MuJoCo, Atari and some games. Many start from RL Baselines3 Zoo's."""
 
 import re
 from typing import Any, NamedTuple
@@ -26,6 +26,26 @@ _MUJOCO_PPO = {"rollout": 256, "initial_std": 0.6, "learning_rate": Linear(3e-4,
 _LANDER_PPO = _preset(1_000_000, 16, rollout=256, epochs=4, gamma=0.999, gae_lambda=0.98, entropy_weight=0.01)
 _ATARI = {"preprocess": "atari", "hidden": ()}
 _WALKER_SAC = {"learning_rate": 7e-4, "gamma": 0.98, "tau": 0.02, "capacity": 300_000, "warmup": 10_000}
+_SPREAD = _preset(
+    400_000,
+    16,
+    rollout=50,
+    epochs=5,
+    minibatch=300,
+    gamma=0.95,
+    learning_rate=Linear(1e-3, 1e-4, 400_000),
+    activation="relu",
+)
+
+
+def _self_play(steps: int, **settings: Any) -> Preset:
+    """Without a large entropy bonus, self-play settles on a few lines of play and loses to any other."""
+    usual = {"rollout": 32, "epochs": 4, "minibatch": 256, "hidden": (128, 128), "activation": "relu"}
+    usual |= {"entropy_weight": 0.2, "normalize_observations": False, "learning_rate": Linear(1e-3, 1e-4, steps)}
+    return Preset(steps, 64, usual | settings)
+
+
+SELF_PLAY = _self_play(1_000_000, normalize_observations=True)  # For PPO on a game that has no preset.
 
 PRESETS: dict[str, dict[str, Preset]] = {
     "ppo": {
@@ -52,6 +72,11 @@ PRESETS: dict[str, dict[str, Preset]] = {
         **{task: _preset(1_000_000, 8, **_MUJOCO_PPO) for task in _MUJOCO},
         **{task: _preset(300_000, 8, **_MUJOCO_PPO) for task in _SMALL_MUJOCO},
         "Swimmer": _preset(1_000_000, 8, **_MUJOCO_PPO, gamma=0.9999, gae_lambda=0.98),
+        "mpe/simple_spread": _SPREAD,
+        "classic/tictactoe": _self_play(500_000, normalize_rewards=False),
+        "classic/connect_four": _self_play(
+            1_500_000, normalize_rewards=False, hidden=(256, 256), minibatch=512, entropy_weight=0.1, gamma=0.9
+        ),
         "Atari": _preset(
             10_000_000,
             8,
@@ -64,6 +89,7 @@ PRESETS: dict[str, dict[str, Preset]] = {
             learning_rate=Linear(2.5e-4, 0, 10_000_000),
         ),
     },
+    "mappo": {"mpe/simple_spread": _SPREAD},
     "dqn": {
         "CartPole": _preset(
             100_000,
@@ -111,17 +137,23 @@ PRESETS: dict[str, dict[str, Preset]] = {
 }
 
 
-def find_preset(algorithm: str, env: str) -> Preset | None:
+def find_preset(algorithm: str, env: str, *, self_play: bool = False) -> Preset | None:
     """Every version of a task has the same preset, gymnax's too, and so has every Atari game."""
-    task = "Atari" if re.match(ATARI_IDS, env) else re.sub(r"-v\d+$", "", env.removeprefix(GYMNAX))
-    return PRESETS.get(algorithm.strip().lower(), {}).get(task)
+    task = "Atari" if re.match(ATARI_IDS, env) else re.sub(r"[-_]v\d+$", "", env.removeprefix(GYMNAX))
+    name = algorithm.strip().lower()
+    return PRESETS.get(name, {}).get(task, SELF_PLAY if self_play and name == "ppo" else None)
 
 
-def preset(algorithm: str, env: str) -> dict[str, Any]:
-    """Tuned arguments for `Trainer(**preset("ppo", "CartPole-v1"))`: `algorithm`, `env` and `envs`."""
+def preset(algorithm: str, env: str, *, self_play: bool = False) -> dict[str, Any]:
+    """Tuned arguments for `Trainer(**preset("ppo", "CartPole-v1"))`: `algorithm`, `env` and `envs`.
+
+    With `self_play` they have that too, and PPO has some for any game.
+    """
     kind = algorithm_class(algorithm)
-    if (found := find_preset(algorithm, str(env))) is None:
+    if (found := find_preset(algorithm, str(env), self_play=self_play)) is None:
         tasks = PRESETS.get(kind.__name__.lower(), {})
         advice = f"{suggest(env, tasks)} Or use the defaults." if tasks else "Use the defaults."
         raise PacelineError(f"There is no {kind.__name__} preset for {env!r}. {advice}")
-    return {"algorithm": kind(**found.settings), "env": env, "envs": found.envs}
+    return {"algorithm": kind(**found.settings), "env": env, "envs": found.envs} | (
+        {"self_play": True} if self_play else {}
+    )
