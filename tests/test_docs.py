@@ -33,10 +33,11 @@ def test_a_pages_examples_run_and_its_links_lead_somewhere(page, monkeypatch):
                     assert main(shlex.split(line, comments=True)[1:]) == 0, line
 
 
-@pytest.mark.parametrize("name", ["PPO", "DQN", "SAC"])
+@pytest.mark.parametrize("name", ["PPO", "DQN", "SAC", "QMIX", "SelfPlay"])
 def test_an_algorithms_page_has_its_true_defaults(name):
-    kind, text = getattr(paceline, name), (ROOT / f"docs/algorithms/{name.lower()}.md").read_text()
-    text += (ROOT / "docs/policies.md").read_text().partition("\n## ")[0]
+    pages = {"QMIX": ["algorithms/qmix", "algorithms/dqn"], "SelfPlay": ["self-play"]}.get(name, [f"algorithms/{name}"])
+    kind, text = getattr(paceline, name), "".join((ROOT / f"docs/{page.lower()}.md").read_text() for page in pages)
+    text += "" if name == "SelfPlay" else (ROOT / "docs/policies.md").read_text().partition("\n## ")[0]
     listed = dict(re.findall(r"^\| `(\w+)` \| `([^`]+)` \|", text, re.MULTILINE))
     assert listed.keys() == {field.name for field in fields(kind)}
     assert kind(**{key: value.strip("'") for key, value in listed.items()}) == kind()

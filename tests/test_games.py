@@ -259,6 +259,7 @@ def test_agents_with_different_spaces_on_one_policy_are_named():
     game = partial(Shifts, {"a": (0, 1), "b": (0, 1), "c": (0, 1)}, spaces={"b": Discrete(3)})
     with pytest.raises(PacelineError, match=r"'a', 'c': Spaces\(.*Discrete\(2\)\); 'b': Spaces\(.*Discrete\(3\)\)"):
         Trainer(SMALL["ppo"], game)
+    assert evaluate("random", game, 1).returns == (3,)
 
 
 @pytest.mark.parametrize("options", [{"policy_for": "agent"}, {"reward_metric": "min"}, {"self_play": True}])
