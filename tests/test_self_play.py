@@ -50,6 +50,12 @@ def test_past_policies_make_random_moves_at_the_rate_that_is_set():
     assert set(np.exp(keeper.batches[0].policies["opponent"]["log_prob"]).round(5)) == {0.2, 0.8}
 
 
+@pytest.mark.parametrize(("own", "settings", "expected"), [(0, {}, 0.2), (0.01, {}, 0.01), (0, {"entropy": 0}, 0)])
+def test_self_play_adds_an_entropy_bonus_where_there_is_none(own, settings, expected):
+    trainer = Trainer(replace(PPO_, entropy_weight=own), Race, self_play=SelfPlay(**settings))
+    assert trainer._progress.learning.members["default"].learning.algorithm.entropy_weight == expected
+
+
 def test_hard_opponents_are_drawn_more_often():
     trainer = Trainer(PPO_, Race, self_play=SelfPlay(every=1, latest=0), evaluation=Evaluation(10**6, 2), **QUIET)
     trainer.train(128)

@@ -95,7 +95,9 @@ def plan_seats(roster: Roster, given: Any, policy_for: Any, opponent: Any) -> tu
         if len(others := players.keys() - {*policy_for.values(), *trained}) == 1 and not partial:
             policy_for = dict.fromkeys(roster.agents, *others) | policy_for
     if policy_for is None and not (several or abouts) and len(roster.kinds) > 1:  # It needs no spaces of its own.
-        policy_for = {agent: f"{DEFAULT_POLICY} {kind}" for agent, kind in zip(roster.agents, roster.kind_of, strict=True)}
+        policy_for = {
+            agent: f"{DEFAULT_POLICY} {kind}" for agent, kind in zip(roster.agents, roster.kind_of, strict=True)
+        }
     names = read_policy_for(roster, policy_for, players if several or policy_for is None else None, partial=partial)
     if not several:
         players = dict.fromkeys(filter(None, names), given)

@@ -184,6 +184,7 @@ class Cast:
             return Guest(name, player, self.table)
         if not agents:
             raise PacelineError(f"The policy {name!r} plays no agent, so it cannot learn. Give it one with policy_for.")
+        player = self.league.settings.applied_to(player) if self.league else player
         return Pupil(name, player, agents, self.table, self._masked_kinds, self._config.seed)
 
     def _changeable(self) -> list[str]:

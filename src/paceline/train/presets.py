@@ -39,7 +39,6 @@ _SPREAD = _preset(
 
 
 def _self_play(steps: int, **settings: Any) -> Preset:
-    """Without a large entropy bonus, self-play settles on a few lines of play and loses to any other."""
     usual = {"rollout": 32, "epochs": 4, "minibatch": 256, "hidden": (128, 128), "activation": "relu"}
     usual |= {"entropy_weight": 0.2, "normalize_observations": False, "learning_rate": Linear(1e-3, 1e-4, steps)}
     return Preset(steps, 64, usual | settings)

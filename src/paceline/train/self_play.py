@@ -14,7 +14,7 @@ from paceline.data.batch import DEFAULT_POLICY
 from paceline.data.seeds import stream
 from paceline.policy.acting import PolicyActor
 from paceline.policy.policy import Policy
-from paceline.settings import Settings, setting
+from paceline.settings import Settings, fields_of, setting
 
 # Each opponent costs a call at every step, so a round draws only a few from the pool.
 OPPONENTS_A_ROUND = 4
@@ -28,10 +28,16 @@ class SelfPlay(Settings):
     opponents: Literal["latest", "uniform", "hard"] = setting("hard", "how opponents are drawn")
     latest: float = setting(0.5, "with a pool, the share of games against the latest policy", at_least=0, at_most=1)
     noise: float = setting(0.3, "chance that a past policy makes a random move", at_least=0, at_most=1)
+    entropy: float = setting(0.2, "entropy_weight, for an algorithm that leaves its own at 0", at_least=0)
     every: int = setting(10_000, "steps between additions to the pool", at_least=1)
     pool: int = setting(20, "past policies that are kept", at_least=2, at_most=1_000)
 
     DESCRIPTION = "true, latest, uniform, hard or SelfPlay(...)"
+
+    def applied_to(self, algorithm: Any) -> Any:
+        """With no entropy bonus, self-play settles on a few lines of play and loses to any other."""
+        unset = "entropy_weight" in fields_of(algorithm) and algorithm.entropy_weight == 0
+        return replace(algorithm, entropy_weight=self.entropy) if unset else algorithm
 
     @classmethod
     def parse(cls, value: Any) -> Self:
