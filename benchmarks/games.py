@@ -66,6 +66,7 @@ def timeslices(seed, out):
         cut = time.perf_counter() - started
         Batch.concat(slices)
         results.append(f"k={k}: {cut:.2f} s, {time.perf_counter() - started:.2f} s with concat")
+        del slices
     return ", ".join(results)
 
 
@@ -73,9 +74,10 @@ TASKS = {
     "two-cartpoles": two_cartpoles,
     "two-step": two_step,
     "spread-random": lambda seed, out: f"{evaluate('random', SPREAD, 500, envs=25, seed=1000 + seed).return_mean:.1f}",
-    "spread-mappo": spread("mappo"),
-    "spread-ppo-shared": spread("ppo"),
+    "spread-mappo-each": spread("mappo", policy_for="agent"),
     "spread-ppo-each": spread("ppo", policy_for="agent"),
+    "spread-mappo-shared": spread("mappo"),
+    "spread-ppo-shared": spread("ppo"),
     "tictactoe": self_play("classic/tictactoe-v3"),
     "connect-four": self_play("classic/connect_four-v3"),
     "timeslices": timeslices,

@@ -27,6 +27,9 @@ from paceline.networks.torso import flatten, over_rows
 from paceline.policy.policy import Policy
 from paceline.settings import Code, setting
 
+# A critic fits the noise in a large global state sooner than its signal, unless that state is made faint.
+STATE_SCALE = 0.2
+
 
 class State(NamedTuple):
     policy: Policy
@@ -108,8 +111,9 @@ class Proximal(SharedSettings):
         actor = with_std(architecture.build(spaces, rng), self.initial_std)
         policy = Policy.of(spaces, actor, normalize=self.normalize_observations)
         width = spaces.team.state_width
-        # It shares the actor's torso.
-        critic = Packed.of(architecture.mlp(policy.latent_width + width, 1, rng, output_gain=1))
+        mlp = architecture.mlp(policy.latent_width, 1, rng, output_gain=1)  # It shares the actor's torso.
+        mlp.weights[0] = np.pad(mlp.weights[0], ((0, width), (0, 0)))  # It starts blind to any state.
+        critic = Packed.of(mlp)
         optimizer, penalty = self.descent().init((policy.network, critic)), np.float32(self.kl_penalty or 0)
         return State(policy, critic, optimizer, penalty, Moments.start(width) if width else None)
 
@@ -145,7 +149,7 @@ class Proximal(SharedSettings):
         flat: Trajectory = flatten(fresh)
         minibatches = Minibatches(policy, fresh, self.minibatch, self.sequence)
         moments = state.moments
-        states = [moments and standardized(moments, each) for each in (fresh.state, fresh.next_state)]
+        states = [moments and STATE_SCALE * standardized(moments, each) for each in (fresh.state, fresh.next_state)]
 
         def assess(actor: Packed, critic: Packed) -> Rows:
             now, later = policy.latents(actor, fresh)

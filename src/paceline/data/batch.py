@@ -1,7 +1,7 @@
 """Collected rows as flat columns: what callbacks and collectors hand to users."""
 
 from collections.abc import Iterable, Mapping
-from functools import cached_property
+from itertools import repeat
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -25,6 +25,8 @@ class Batch:
 
     The column `step` numbers the batch's environment steps from 0. Agents that acted together share one.
     """
+
+    __slots__ = ("__dict__", "env_steps", "policies")
 
     def __init__(self, policies: Mapping[str, Columns], env_steps: int) -> None:
         self.policies = dict(policies)
@@ -68,7 +70,7 @@ class Batch:
             own = {column: np.array(values) for column, values in columns.items()}
             edges, own["step"] = np.searchsorted(own["step"], starts).tolist(), own["step"] % k
             cut.policies.append((name, own, edges))
-        slices: list[Batch] = [_Slice(cut, number) for number in range(len(starts) - 1)]
+        slices: list[Batch] = list(map(_Slice, repeat(cut), range(len(starts) - 1)))
         if slices:
             slices[-1].env_steps = self.env_steps - starts.item(-2)
         return slices
@@ -106,20 +108,24 @@ class _Cut(NamedTuple):
 class _Slice(Batch):
     """Its columns are copied out when first read, since a million slices have many millions of them."""
 
+    __slots__ = ("_cut", "_number")
+
     def __init__(self, cut: _Cut, number: int) -> None:
         self._cut, self._number, self.env_steps = cut, number, cut.k
 
     def __reduce__(self) -> tuple[type, tuple]:
         return Batch, (self.policies, self.env_steps)
 
-    @cached_property
-    def policies(self) -> dict[str, Columns]:  # type: ignore[override]
-        number = self._number
-        return {
+    def __getattr__(self, name: str) -> dict[str, Columns]:
+        if name != "policies":
+            raise AttributeError(f"A batch has no attribute {name!r}.")
+        self.policies = {
             name: {column: values[first:end].copy() for column, values in columns.items()}
-            for name, columns, edges in vars(self).pop("_cut").policies
-            if (first := edges[number]) < (end := edges[number + 1])
+            for name, columns, edges in self._cut.policies
+            if (first := edges[self._number]) < (end := edges[self._number + 1])
         }
+        del self._cut
+        return self.policies
 
 
 def columns_of(rows: np.ndarray) -> Columns:

@@ -33,6 +33,7 @@ _SPREAD = _preset(
     epochs=5,
     minibatch=300,
     gamma=0.95,
+    gae_lambda=0.6,
     learning_rate=Linear(1e-3, 1e-4, 400_000),
     activation="relu",
 )
