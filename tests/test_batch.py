@@ -39,6 +39,10 @@ def test_slices_are_the_batches_of_their_steps_share_nothing_and_join_again(step
     for own in batch.policies.values():
         own["observation"] += 1  # Slices are of the batch as it was when cut, whenever they are read.
     assert plain(Batch.concat(slices)) == whole
+    if slices:
+        plain(slices[len(slices) // 2])
+        assert plain(Batch.concat(slices)) == whole  # Now that one has been read.
+    assert plain(Batch.concat(slices[::-2])) == plain(Batch.concat(copy.deepcopy(slices[::-2])))
     assert len(slices) == -(-len(steps) // k)
     for number, piece in enumerate(slices):
         expected = batch_of(steps[number * k :][:k])

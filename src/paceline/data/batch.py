@@ -1,6 +1,8 @@
 """Collected rows as flat columns: what callbacks and collectors hand to users."""
 
-from collections.abc import Iterable, Mapping
+import gc
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import repeat
 from typing import Any, NamedTuple, Self
 
@@ -43,7 +45,7 @@ class Batch:
         pieces: dict[str, list[Columns]] = {}
         starts: dict[str, list[int]] = {}
         env_steps = 0
-        for batch in batches:
+        for batch in _with_runs_joined(batches):
             for name, columns in batch.policies.items():
                 pieces.setdefault(name, []).append(columns)
                 starts.setdefault(name, []).append(env_steps)
@@ -68,9 +70,9 @@ class Batch:
             if (np.diff(columns["step"], prepend=0, append=self.env_steps - 1) < 0).any() and len(columns["step"]):
                 raise PacelineError(f"The steps of {name!r} must be in order, from 0 to below {self.env_steps}.")
             own = {column: np.array(values) for column, values in columns.items()}
-            edges, own["step"] = np.searchsorted(own["step"], starts).tolist(), own["step"] % k
-            cut.policies.append((name, own, edges))
-        slices: list[Batch] = list(map(_Slice, repeat(cut), range(len(starts) - 1)))
+            cut.policies.append((name, own, np.searchsorted(own["step"], starts).tolist()))
+        with _collector_paused():
+            slices: list[Batch] = list(map(_Slice, repeat(cut), range(len(starts) - 1)))
         if slices:
             slices[-1].env_steps = self.env_steps - starts.item(-2)
         return slices
@@ -104,28 +106,68 @@ class _Cut(NamedTuple):
     k: int
     policies: list[tuple[str, Columns, list[int]]]  # With the row at which each slice starts.
 
+    def columns(self, first: int, end: int) -> dict[str, Columns]:
+        """A copy of those slices' rows."""
+        policies = {}
+        for name, columns, edges in self.policies:
+            if edges[first] < edges[end]:
+                policies[name] = {key: values[edges[first] : edges[end]].copy() for key, values in columns.items()}
+                policies[name]["step"] -= first * self.k
+        return policies
+
 
 class _Slice(Batch):
     """Its columns are copied out when first read, since a million slices have many millions of them."""
 
-    __slots__ = ("_cut", "_number")
+    __slots__ = ("cut", "number", "own")
 
     def __init__(self, cut: _Cut, number: int) -> None:
-        self._cut, self._number, self.env_steps = cut, number, cut.k
+        self.cut: Any = cut  # None once it has columns of its own.
+        self.number, self.env_steps = number, cut.k
 
     def __reduce__(self) -> tuple[type, tuple]:
         return Batch, (self.policies, self.env_steps)
 
-    def __getattr__(self, name: str) -> dict[str, Columns]:
-        if name != "policies":
-            raise AttributeError(f"A batch has no attribute {name!r}.")
-        self.policies = {
-            name: {column: values[first:end].copy() for column, values in columns.items()}
-            for name, columns, edges in self._cut.policies
-            if (first := edges[self._number]) < (end := edges[self._number + 1])
-        }
-        del self._cut
-        return self.policies
+    @property  # type: ignore[override]
+    def policies(self) -> dict[str, Columns]:
+        if self.cut:
+            self.policies = self.cut.columns(self.number, self.number + 1)
+        return self.own
+
+    @policies.setter
+    def policies(self, policies: dict[str, Columns]) -> None:
+        self.cut, self.own = None, policies
+
+
+def _with_runs_joined(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Unread slices that follow each other are copied out as one."""
+    cut: Any = None
+    first = end = steps = 0
+    for batch in batches:
+        unread = batch.cut if type(batch) is _Slice else None
+        if cut and not (unread is cut and batch.number == end):  # type: ignore[attr-defined]
+            yield Batch(cut.columns(first, end), steps)
+            cut = None
+        if not unread:
+            yield batch
+        elif cut:
+            end, steps = end + 1, steps + batch.env_steps
+        else:
+            cut, first, end, steps = unread, batch.number, batch.number + 1, batch.env_steps  # type: ignore[attr-defined]
+    if cut:
+        yield Batch(cut.columns(first, end), steps)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Python would search all objects for cycles many times over while a million new ones are made."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def columns_of(rows: np.ndarray) -> Columns:
