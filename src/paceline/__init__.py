@@ -8,17 +8,26 @@ if TYPE_CHECKING:
     from paceline.algorithms.base import Algorithm as Algorithm
     from paceline.algorithms.base import Needs as Needs
     from paceline.algorithms.base import Replayed as Replayed
+    from paceline.algorithms.bc import BC as BC
+    from paceline.algorithms.bcq import BCQ as BCQ
+    from paceline.algorithms.cql import CQL as CQL
+    from paceline.algorithms.crr import CRR as CRR
     from paceline.algorithms.dqn import DQN as DQN
+    from paceline.algorithms.iql import IQL as IQL
     from paceline.algorithms.mappo import MAPPO as MAPPO
+    from paceline.algorithms.marwil import MARWIL as MARWIL
     from paceline.algorithms.ppo import PPO as PPO
     from paceline.algorithms.qmix import QMIX as QMIX
     from paceline.algorithms.qmix import VDN as VDN
     from paceline.algorithms.sac import SAC as SAC
+    from paceline.algorithms.td3bc import TD3BC as TD3BC
     from paceline.collect.callback import Callback as Callback
     from paceline.collect.collector import Collector as Collector
     from paceline.collect.collector import evaluate as evaluate
+    from paceline.collect.record import record as record
     from paceline.data.batch import Batch as Batch
     from paceline.data.episode import Episode as Episode
+    from paceline.data.estimate import Estimate as Estimate
     from paceline.data.game_episode import GameEpisode as GameEpisode
     from paceline.data.preprocess import ActionRepeat as ActionRepeat
     from paceline.data.preprocess import AtariFrames as AtariFrames
@@ -36,9 +45,12 @@ if TYPE_CHECKING:
     from paceline.envs.check import check as check
     from paceline.envs.compiled import CompiledEnv as CompiledEnv
     from paceline.errors import PacelineError as PacelineError
+    from paceline.formats.dataset import Dataset as Dataset
+    from paceline.formats.reading import read as read
     from paceline.maths.schedules import Exponential as Exponential
     from paceline.maths.schedules import Linear as Linear
     from paceline.maths.schedules import Piecewise as Piecewise
+    from paceline.ope.estimate import estimate as estimate
     from paceline.policy.agent import Agent as Agent
     from paceline.policy.agent import load as load
     from paceline.policy.agent import load_policies as load_policies
@@ -52,19 +64,28 @@ if TYPE_CHECKING:
     from paceline.train.self_play import SelfPlay as SelfPlay
     from paceline.train.trainer import Trainer as Trainer
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 _NAMES = {
     "algorithms.base": "Algorithm Needs Replayed",
+    "algorithms.bc": "BC",
+    "algorithms.bcq": "BCQ",
+    "algorithms.cql": "CQL",
+    "algorithms.crr": "CRR",
     "algorithms.dqn": "DQN",
+    "algorithms.iql": "IQL",
     "algorithms.mappo": "MAPPO",
+    "algorithms.marwil": "MARWIL",
     "algorithms.ppo": "PPO",
     "algorithms.qmix": "QMIX VDN",
     "algorithms.sac": "SAC",
+    "algorithms.td3bc": "TD3BC",
     "collect.callback": "Callback",
     "collect.collector": "Collector evaluate",
+    "collect.record": "record",
     "data.batch": "Batch",
     "data.episode": "Episode",
+    "data.estimate": "Estimate",
     "data.game_episode": "GameEpisode",
     "data.preprocess": "ActionRepeat AtariFrames Clip ClipRewards FrameStack Grey Normalize Resize",
     "data.report": "Report",
@@ -75,7 +96,10 @@ _NAMES = {
     "envs.check": "check",
     "envs.compiled": "CompiledEnv",
     "errors": "PacelineError",
+    "formats.dataset": "Dataset",
+    "formats.reading": "read",
     "maths.schedules": "Exponential Linear Piecewise",
+    "ope.estimate": "estimate",
     "policy.agent": "Agent load load_policies",
     "policy.policy": "Policy",
     "train.evaluation": "Evaluation",

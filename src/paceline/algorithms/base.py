@@ -31,6 +31,7 @@ class Replayed:
     alpha: float = 0.6
     beta: float | Schedule = 0.4
     burn_in: int = 0  # With memory, the rows before each draw that only bring the carry up to date.
+    bootstraps: bool = True  # Whether it reads next observations, and so cannot use a logged row that lacks one.
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Needs:
     senses: Senses = field(default_factory=Senses)
     state: bool = False  # Rows have a game's global state.
     joint: bool = False  # A lane is a copy of a game, and a row is a step of all of the policy's agents there.
+    logged: bool = False  # It is for logs, and needs those or a policy to start from.
 
 
 @runtime_checkable

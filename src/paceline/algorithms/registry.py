@@ -5,11 +5,18 @@ from dataclasses import MISSING
 from typing import Any
 
 from paceline.algorithms.base import Algorithm
+from paceline.algorithms.bc import BC
+from paceline.algorithms.bcq import BCQ
+from paceline.algorithms.cql import CQL
+from paceline.algorithms.crr import CRR
 from paceline.algorithms.dqn import DQN
+from paceline.algorithms.iql import IQL
 from paceline.algorithms.mappo import MAPPO
+from paceline.algorithms.marwil import MARWIL
 from paceline.algorithms.ppo import PPO
 from paceline.algorithms.qmix import QMIX, VDN
 from paceline.algorithms.sac import SAC
+from paceline.algorithms.td3bc import TD3BC
 from paceline.data.preprocess import Preprocess
 from paceline.errors import PacelineError, name_of, refuse_unknown
 from paceline.files.plain import NotPlainError, decode, encode
@@ -17,6 +24,7 @@ from paceline.maths import Exponential, Linear, Piecewise
 from paceline.settings import fields_of
 
 ALGORITHMS: dict[str, Any] = {"ppo": PPO, "dqn": DQN, "sac": SAC, "mappo": MAPPO, "qmix": QMIX, "vdn": VDN}
+ALGORITHMS |= {"bc": BC, "marwil": MARWIL, "cql": CQL, "bcq": BCQ, "crr": CRR, "td3bc": TD3BC, "iql": IQL}
 
 
 def algorithm_class(name: str) -> Any:

@@ -12,6 +12,9 @@ COMMANDS = {
     "train": "train a policy: paceline train ppo CartPole-v1 --out runs/cartpole",
     "resume": "carry on from a run's latest checkpoint: paceline resume runs/cartpole",
     "eval": "score a saved policy: paceline eval runs/cartpole/best",
+    "record": "write a policy's episodes: paceline record runs/cartpole/best --out logs.parquet",
+    "data": "describe or convert logs: paceline data info logs.csv",
+    "ope": "estimate a policy's value from logs: paceline ope runs/cartpole/best logs.parquet",
     "check": "find the usual mistakes in an environment: paceline check my_module:MyEnv",
 }
 

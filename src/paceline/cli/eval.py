@@ -6,29 +6,18 @@ from typing import Any
 from paceline.cli import games
 from paceline.cli.config_file import read_env_kwargs
 from paceline.cli.flags import WORKER_OPTIONS, Parser
-from paceline.cli.objects import imported, make_callbacks
+from paceline.cli.objects import make_callbacks, own_parts
 from paceline.cli.printing import describe_stats, keeping_output_clean, show
 from paceline.collect.collector import evaluate
 from paceline.policy.agent import load, load_policies
 
-_OWN = ("network", "distribution", "preprocess")
 _PASSED_ON = ("env", "episodes", "seed", "envs", "explore", *WORKER_OPTIONS)
 
 
 def run(arguments: list[str]) -> int:
     parser = Parser("eval", "Score a saved policy on whole episodes.")
-    parser.add_argument(
-        "policy", metavar="POLICY", help="a policy file, such as runs/cartpole/best, or a game's folder of them"
-    )
-    parser.add_env("by default, the one that it was trained on")
-    parser.add_argument("--episodes", metavar="N", help="(default: 10)")
-    parser.add_argument("--seed", metavar="N", help="(default: 0)")
-    parser.add_argument("--envs", metavar="N", help="copies of the environment (default: 1)")
-    parser.add_argument("--explore", action="store_true", help="sample actions as in training")
-    parser.add_workers()
-    for name in _OWN:
-        many = "+" if name == "preprocess" else None
-        parser.add_argument(f"--{name}", metavar="MODULE:NAME", nargs=many, help="needed only if it used your own")
+    parser.add_policy("a policy file, such as runs/cartpole/best, or a game's folder of them")
+    parser.add_playing()
     parser.add_callbacks()
     parser.add_argument("--opponent", metavar="WHO", help=f"in a game: {games.PLAYER}")
     games.add_flags(parser, policy=games.PLAYER)
@@ -47,7 +36,7 @@ def run(arguments: list[str]) -> int:
 
 
 def _players(options: dict[str, Any]) -> Any:
-    path, own = Path(options["policy"]).expanduser(), {key: imported(options[key]) for key in _OWN if key in options}
+    path, own = Path(options["policy"]).expanduser(), own_parts(options)
     if path.is_dir() and not (path / "config.json").exists():
         return load_policies(path, **own) | games.named_players(options)
     return {path.name: load(path, **own)} | games.named_players(options) if "named" in options else load(path, **own)

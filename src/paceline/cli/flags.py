@@ -8,6 +8,7 @@ from paceline.errors import PacelineError, suggest
 from paceline.settings import fields_of, hints
 
 WORKER_OPTIONS = ("workers", "wait_for", "worker_timeout")
+OWN_PARTS = ("network", "distribution", "preprocess")
 
 
 class Parser(argparse.ArgumentParser):
@@ -34,6 +35,25 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("env", metavar="ENV", nargs=None if required else "?", help=help)
         self.add_argument("--env-kwargs", metavar="JSON", help="""the environment's arguments, such as '{"g": 9.81}'""")
 
+    def add_policy(self, help: str) -> None:
+        self.add_argument("policy", metavar="POLICY", help=help)
+        for name in OWN_PARTS:
+            many = "+" if name == "preprocess" else None
+            self.add_argument(f"--{name}", metavar="MODULE:NAME", nargs=many, help="needed only if it used your own")
+
+    def add_playing(self) -> None:
+        self.add_env("by default, the one that it was trained on")
+        self.add_argument("--episodes", metavar="N", help="(default: 10)")
+        self.add_argument("--seed", metavar="N", help="(default: 0)")
+        self.add_argument("--envs", metavar="N", help="copies of the environment (default: 1)")
+        self.add_argument("--explore", action="store_true", help="sample actions as in training")
+        self.add_workers()
+
+    def add_output(self) -> None:
+        self.add_argument("--out", metavar="PATH", help="a file that ends in .parquet, or a folder for Minari")
+        self.add_argument("--format", metavar="NAME", help="parquet or minari, whatever the path")
+        self.add_argument("--overwrite", action="store_true", help="replace a Parquet file that is there")
+
     def add_callbacks(self) -> None:
         self.add_argument(
             "--callback", dest="callbacks", action="append", metavar="MODULE:NAME", help="may be repeated"
@@ -54,6 +74,9 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--eval-every", metavar="N", help="steps between evaluations; 0 for none")
         self.add_argument("--eval-episodes", metavar="N", help="episodes in each evaluation")
         self.add_argument("--eval-opponent", metavar="WHO", help="in a game: random, a policy file or module:name")
+        self.add_argument(
+            "--estimators", dest="eval_estimators", metavar="NAME", nargs="+", help="to run at each evaluation"
+        )
         self.add_argument("--checkpoint-seconds", metavar="S", help="seconds between checkpoints")
         self.add_argument(
             "--logger",

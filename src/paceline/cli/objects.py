@@ -5,9 +5,11 @@ from typing import Any, get_args
 
 from paceline.algorithms.registry import algorithm_class
 from paceline.cli.config_file import table
+from paceline.cli.flags import OWN_PARTS
 from paceline.data.preprocess import Preprocess
 from paceline.envs.source import import_name
 from paceline.errors import PacelineError, refuse_unknown
+from paceline.policy.agent import Agent, load
 from paceline.settings import Code, checked, fields_of, hints
 from paceline.train.evaluation import Evaluation
 from paceline.train.folder import Checkpoints
@@ -51,6 +53,21 @@ def make_algorithm(algorithm: Any, settings: dict[str, Any]) -> Any:
     return dataclasses.replace(algorithm, **settings) if settings else algorithm
 
 
+def own_parts(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: imported(options[name]) for name in OWN_PARTS if name in options}
+
+
+def load_policy(options: dict[str, Any]) -> Agent:
+    return load(options["policy"], **own_parts(options))
+
+
+def make_estimators(names: Any) -> list[Any] | None:
+    words = [
+        word for name in listed(names) for word in (name.replace(",", " ").split() if isinstance(name, str) else [name])
+    ]
+    return [found() if isinstance(found, type) else found for found in imported(words)] or None
+
+
 def make_callbacks(names: Any) -> list[Any]:
     if wrong := [name for name in listed(names) if not (isinstance(name, str) and ":" in name)]:
         raise PacelineError(f"Give a callback as module:name, not {wrong[0]!r}.")
@@ -64,11 +81,16 @@ def make_loggers(names: Any, quiet: Any) -> list[Any]:
 
 def make_evaluation(base: Any, options: dict[str, Any], usual: dict[str, Any]) -> Evaluation | None:
     """`base` is a table of settings, or None or false for no evaluation. The flags in `options` override it."""
-    flags = {name: options[f"eval_{name}"] for name in ("every", "episodes") if f"eval_{name}" in options}
+    flags = {
+        name: options[f"eval_{name}"]
+        for name in ("every", "episodes", "estimators", "data")
+        if f"eval_{name}" in options
+    }
     if base in (None, False) and not flags:
         return None
     settings: dict[str, Any] = usual | table(base or {}, "evaluation") | flags
     refuse_unknown(settings, fields_of(Evaluation), "evaluation setting")
+    settings["estimators"] = make_estimators(settings.get("estimators"))
     return Evaluation(**settings) if checked("Evaluation's every", settings["every"], int, at_least=0) else None
 
 
@@ -79,4 +101,4 @@ def make_checkpoints(base: Any, options: dict[str, Any]) -> Checkpoints | None:
 
 
 def listed(value: Any) -> list[Any]:
-    return [] if value is None else value if isinstance(value, list) else [value]
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]

@@ -61,10 +61,12 @@ def _overrides(stored: dict[str, Any], options: dict[str, Any]) -> dict[str, Any
         overrides["algorithm"] = objects.make_algorithm(found, objects.take_settings(found, had, imports=False))
     if named_players := games.named_players(options):
         overrides["algorithm"] = named_players
-    if options.keys() & {"eval_every", "eval_episodes", "eval_opponent"}:
+    if options.keys() & {"eval_every", "eval_episodes", "eval_opponent", "eval_estimators"}:
         opponent = {"opponent": games.player(options["eval_opponent"])} if "eval_opponent" in options else {}
         if opponent and stored["evaluation"]:
             stored["evaluation"]["opponent"] = None
+        if "eval_estimators" in options and stored["evaluation"]:
+            stored["evaluation"]["estimators"] = None
         base = stored_evaluation(stored, options.get("env"), f"The run in {options['out']}")
         settings = (vars(base) if base else {}) | opponent
         overrides["evaluation"] = objects.make_evaluation(settings or None, options, {"every": objects.EVALUATE_EVERY})

@@ -1,15 +1,19 @@
 """`paceline train`. A flag overrides the config file, which overrides the preset."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from paceline.algorithms.registry import ALGORITHMS
-from paceline.cli import games, objects
+from paceline.cli import games, logs, objects
 from paceline.cli.config_file import read_config, read_env_kwargs, table
 from paceline.cli.flags import WORKER_OPTIONS, Parser
 from paceline.cli.printing import keeping_output_clean, note, show
 from paceline.errors import PacelineError, refuse_unknown
+from paceline.formats.dataset import Dataset
+from paceline.policy.storage import read_table
 from paceline.settings import checked, fields_of
+from paceline.train.feed import ENV
 from paceline.train.presets import Preset, find_preset
 from paceline.train.trainer import SELF_PLAY_EVALUATION, Trainer
 
@@ -17,7 +21,8 @@ DEFAULT_STEPS = 100_000
 _PASSED_ON = ("envs", "seed", "out", "batch_mode", *WORKER_OPTIONS)
 _FILE_KEYS = (
     *("algorithm", "env", "env_kwargs", "steps", "stop_at", "resume", "preset", "quiet", *_PASSED_ON),
-    *("evaluation", "checkpoints", "callbacks", "loggers", *games.KEYS),
+    *("evaluation", "checkpoints", "callbacks", "loggers", *games.KEYS, *logs.KEYS),
+    *("data", "holdout", "init", "record"),
 )
 
 
@@ -25,11 +30,11 @@ def run(arguments: list[str]) -> int:
     algorithm, options = _read(arguments)
     tuned, self_play = Preset(DEFAULT_STEPS, 0, {}), games.self_play(options)
     if checked("preset", options.get("preset", True), bool):
-        if found := find_preset(str(options["algorithm"]), options["env"], self_play=bool(self_play)):
+        if found := find_preset(str(options["algorithm"]), options["env"] or "", self_play=bool(self_play)):
             workers = checked("workers", options.get("workers", 0), int)
             tuned, options = found, {"envs": max(found.envs, workers)} | options
         used = "its preset (--no-preset for the defaults)" if found else "its defaults, since it has no preset there"
-        notes = [f"{objects.class_of(algorithm).__name__} on {options['env']}, with {used}."]
+        notes = [f"{objects.class_of(algorithm).__name__} on {options['env'] or 'logs'}, with {used}."]
     else:
         notes = []
     if options.get("out") is None:
@@ -39,8 +44,13 @@ def run(arguments: list[str]) -> int:
     every = min(tuned.steps // 20 if tuned.envs else objects.EVALUATE_EVERY, max(steps, 1))
     with keeping_output_clean(options):
         algorithm = objects.make_algorithm(algorithm, tuned.settings | objects.take_settings(algorithm, options))
+        data, init = _data(options)
         usual = {"every": every} | ({"episodes": SELF_PLAY_EVALUATION.episodes} if self_play else {})
-        if (evaluation := objects.make_evaluation(options.get("evaluation", {}), options, usual)) is None and self_play:
+        evaluation = objects.make_evaluation(options.get("evaluation", {} if options["env"] else None), options, usual)
+        if evaluation and evaluation.data is not None and not isinstance(evaluation.data, Dataset):
+            like = next((each.described.table for each in objects.listed(data) if isinstance(each, Dataset)), None)
+            evaluation = replace(evaluation, data=logs.read_logs(evaluation.data, options, like))
+        if evaluation is None and self_play:
             raise PacelineError("Self-play needs evaluation to tell which policy is best. Leave it on.")
         if evaluation and (opponent := options.get("eval_opponent", evaluation.opponent)) is not None:
             evaluation = replace(evaluation, opponent=games.player(opponent))
@@ -48,6 +58,9 @@ def run(arguments: list[str]) -> int:
             games.cast(algorithm, options),
             options["env"],
             env_kwargs=options["env_kwargs"],
+            data=data,
+            init=init,
+            record=options.get("record"),
             resume=checked("resume", options.get("resume", False), bool),
             evaluation=evaluation,
             checkpoints=objects.make_checkpoints(options.get("checkpoints"), options),
@@ -58,6 +71,24 @@ def run(arguments: list[str]) -> int:
             **{name: options[name] for name in _PASSED_ON if name in options},
         )
     return train_and_show(trainer, steps, options.get("stop_at"), options, notes)
+
+
+def _data(options: dict[str, Any]) -> tuple[Any, Any]:
+    """The data and the policy to start from. A part that is held out goes into `options`, for the evaluation."""
+    init = options.get("init")
+    if "data" not in options:
+        if "holdout" in options:
+            raise PacelineError("holdout needs logs. Add --data.")
+        return None, init
+    sources, like = logs.shares_in(options["data"]), init and read_table(Path(init).expanduser())
+    if isinstance(sources, dict):
+        if "holdout" in options:
+            raise PacelineError("holdout takes part of one source. With shares, give the evaluation --eval-data.")
+        return {key if key == ENV else logs.read_logs(key, options, like): own for key, own in sources.items()}, init
+    data = logs.read_logs(sources, options, like)
+    if "holdout" in options:
+        options["eval_data"], data = data.split(options["holdout"], options.get("seed", 0))
+    return data, init
 
 
 def train_and_show(trainer: Trainer, steps: Any, stop_at: Any, options: dict[str, Any], notes: list[str]) -> int:
@@ -95,7 +126,11 @@ def _read(arguments: list[str]) -> tuple[Any, dict[str, Any]]:
     possible = [algorithm] if algorithm else ALGORITHMS.values()  # The misspelt key may be "algorithm" itself.
     known = dict.fromkeys([*_FILE_KEYS, *(name for each in possible for name in fields_of(each))])
     refuse_unknown(file, known, f"setting in {path}:")
-    if not algorithm or options["algorithm"] != names[0] or not isinstance(options.get("env"), str):
+    if (
+        not algorithm
+        or options["algorithm"] != names[0]
+        or not isinstance(options.setdefault("env", None), str | None if "data" in options else str)
+    ):
         lacking = f"The config {path} gives no {'env' if algorithm else 'algorithm'}. " if path else ""
         raise PacelineError(f"{lacking}Name an algorithm and then an environment: paceline train ppo CartPole-v1")
     options["env_kwargs"] = read_env_kwargs(file.get("env_kwargs")) | read_env_kwargs(flags.get("env_kwargs"))
@@ -127,5 +162,15 @@ def _parser() -> Parser:
         "--self-play", action="store_true", help="in a game, learn by playing the latest and past selves"
     )
     parser.add_argument("--opponents", metavar="HOW", help="in self-play: latest, uniform or hard (default: hard)")
+    parser.add_argument(
+        "--data", action="append", metavar="PATH", help="logs; may be repeated, and may be PATH=SHARE or env=SHARE"
+    )
+    parser.add_argument("--holdout", metavar="SHARE", help="keep this share of the logged episodes for the estimators")
+    parser.add_argument("--eval-data", metavar="PATH", help="other logs for the estimators")
+    parser.add_argument("--init", metavar="POLICY", help="start from this policy file")
+    parser.add_argument(
+        "--record", action="store_true", help="keep the episodes that are collected, in FOLDER/episodes"
+    )
+    logs.add_flags(parser)
     games.add_flags(parser, policy=f"another algorithm, {games.PLAYER}")
     return parser

@@ -48,15 +48,17 @@ class Callback:
 class Hooks:
     """The methods that a list of callbacks overrides. The others cost nothing."""
 
-    def __init__(self, callbacks: Callback | Iterable[Callback] | None) -> None:
+    def __init__(self, callbacks: Callback | Iterable[Callback] | None, own: Iterable[Callback] = ()) -> None:
+        """The library's `own` are called too, and are not listed in `callbacks`."""
         listed: Any = callbacks if isinstance(callbacks, Iterable) else [] if callbacks is None else [callbacks]
         self.callbacks: list[Callback] = list(listed)
         for callback in self.callbacks:
             _require_callback(callback)
+        own = list(own)
         self._methods = {
             name: [
                 method
-                for callback in self.callbacks
+                for callback in (*own, *self.callbacks)
                 if getattr(method := getattr(callback, name), "__func__", None) is not getattr(Callback, name)
             ]
             for name in HOOKS

@@ -19,6 +19,8 @@ from paceline.data.stats import Stats
 from paceline.envs.copies import WORKER_TIMEOUT, Placement
 from paceline.envs.source import EnvLike, EnvSource
 from paceline.errors import PacelineError, log
+from paceline.formats.description import Description
+from paceline.formats.fitting import require_playable
 from paceline.policy.acting import PolicyActor
 from paceline.policy.agent import Agent
 from paceline.settings import checked
@@ -61,6 +63,7 @@ class Collector:
         game = {"policy_for": policy_for, "reward_metric": reward_metric, "opponent": opponent}
         self._opened = _Opened(env, agent, env_kwargs, where, game, (explore, batch_mode), detailed=True)
         self._sampler = self._opened.sampler
+        self.spaces, self.envs = self._sampler.copies.spaces, self._sampler.copies.count
         self._start()
 
     def collect(self, *, steps: int | None = None, episodes: int | None = None) -> Collected:
@@ -80,6 +83,8 @@ class Collector:
             # The copies have taken steps that nobody received, so their episodes cannot go on.
             self._sampler.abandon(range(self._sampler.copies.count))
             raise
+        for episode in ended:
+            episode.spaces = self.spaces
         return Collected(stats, ended, run_batch_hooks(self._hooks, sample))
 
     def reset(self) -> None:
@@ -175,7 +180,7 @@ class _Opened:
             else:
                 refuse_game_options(source.name, agent, game)
                 if policy:
-                    policy.spaces.require_match(copies.spaces, owner, source.name)
+                    require_playable(Description.of_agent(agent), copies.spaces, owner, source.name)
                 if policy and not is_scripted(agent):
                     actor = PolicyActor(policy, copies.count, explore=explore, log_probs=detailed)
                 else:

@@ -99,6 +99,15 @@ class Actions(Layout):
             field(unit, path)[...] = part.to_unit(field(action, path))
         return unit
 
+    def clipped(self, unit: Tree) -> Tree:
+        """Unit actions as the environment would take them."""
+
+        def clip(path: Path) -> Any:
+            part, values = self.parts[path], branch(unit, path)
+            return values.clip(part.unit_low, part.unit_high) if isinstance(part, Interval) else values
+
+        return self.nest(clip)
+
     def unit_tree(self, unit: np.ndarray) -> Tree:
         return self.nest(lambda path: field(unit, path).copy()) if self.nested else unit.copy()
 

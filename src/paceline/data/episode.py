@@ -53,7 +53,13 @@ class Watched:
 
 
 class Episode(Watched):
-    """`observations` has one more entry than `actions` and `rewards`. The arrays are read-only."""
+    """`observations` has one more entry than `actions` and `rewards`. The arrays are read-only.
+
+    Where a log has no final observation, the one before stands in for it and `final_known` is false.
+    """
+
+    final_known = True
+    spaces: Any = None  # If they are known.
 
     def __init__(
         self,

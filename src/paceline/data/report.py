@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+from paceline.data.estimate import Estimate
 from paceline.data.stats import FrozenDict, Stats
 
 
@@ -17,6 +18,7 @@ class Report:
     collected: Stats
     losses: Mapping[str, float]
     evaluation: Stats | None = None
+    estimates: Mapping[str, Estimate] | None = None
 
     def scalars(self) -> dict[str, float]:
         """Every figure that exists, under a flat name such as `evaluation/return_mean`."""
@@ -24,7 +26,7 @@ class Report:
             "collected": self.collected.scalars() if self.collected.steps else {},
             "losses": self.losses,
             "evaluation": self.evaluation.scalars() if self.evaluation else {},
-        }
+        } | {f"estimates/{name}": each.scalars() for name, each in (self.estimates or {}).items()}
         flat = {f"{group}/{name}": value for group, figures in groups.items() for name, value in figures.items()}
         return {"steps": self.steps, "updates": self.updates, "seconds": self.seconds} | flat
 
@@ -34,10 +36,13 @@ class Report:
             "collected": self.collected.to_json(),
             "losses": dict(self.losses),
             "evaluation": evaluation,
+            "estimates": {name: each.to_json() for name, each in (self.estimates or {}).items()} or None,
         }
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         evaluation = stored["evaluation"] and Stats.from_json(stored["evaluation"])
-        totals = (stored[name] for name in ("steps", "updates", "seconds"))
-        return cls(*totals, Stats.from_json(stored["collected"]), FrozenDict(stored["losses"]), evaluation)  # type: ignore[call-arg]
+        steps, updates, seconds = (stored[name] for name in ("steps", "updates", "seconds"))
+        estimates = FrozenDict({name: Estimate.from_json(x) for name, x in (stored.get("estimates") or {}).items()})
+        collected, losses = Stats.from_json(stored["collected"]), FrozenDict(stored["losses"])
+        return cls(steps, updates, seconds, collected, losses, evaluation, estimates or None)

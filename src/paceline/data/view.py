@@ -117,7 +117,7 @@ class View:
             return observation
         view = self._with_mask(self.pushed(before["observation"], self.frame(observation, each)), observation, mask)
         if self.previous_size:
-            view["previous"] = self._previous(before["previous"], unit_action, reward.astype(np.float32))
+            view["previous"] = self.previous(before["previous"], unit_action, reward.astype(np.float32))
         return view
 
     def first_rows(self, observations: np.ndarray, masks: Any, agent: Any = None) -> np.ndarray:
@@ -151,7 +151,7 @@ class View:
             mask = self.masks.coded(flat[0] if len(flat) == 1 else flat[0].__array_namespace__().concatenate(flat, 1))
         return {"observation": seen} | ({MASK: mask} if self.masks else {})
 
-    def _previous(self, before: Any, unit_action: Tree, reward: Any) -> Any:
+    def previous(self, before: Any, unit_action: Tree, reward: Any) -> Any:
         xp, pieces = reward.__array_namespace__(), []
         for path, part in self._actions.parts.items() if self._senses.previous_action else ():
             action = branch(unit_action, path)

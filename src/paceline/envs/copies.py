@@ -31,10 +31,14 @@ class Placement:
     worker_timeout: float = WORKER_TIMEOUT
 
     @classmethod
-    def of(cls, source: EnvSource, envs: Any, workers: Any, wait_for: Any, timeout: Any, *, usual: int) -> "Placement":
+    def of(
+        cls, source: EnvSource | None, envs: Any, workers: Any, wait_for: Any, timeout: Any, *, usual: int
+    ) -> "Placement":
         """A user's arguments, checked. With no `envs` there are `usual` copies, or enough for the workers."""
         workers = checked("workers", workers, int, at_least=0, at_most=MOST_WORKERS)
         envs = checked("envs", envs, int | None, at_least=1, at_most=MOST_COPIES)
+        if source is None:
+            return cls(envs or max(usual, workers), workers)
         if workers:
             source.require_sendable()
         elif source.kind == "vector":

@@ -13,6 +13,7 @@ import gymnasium
 from gymnasium.vector import VectorEnv
 
 from paceline.data.preprocess import AtariFrames
+from paceline.data.spaces import Spaces
 from paceline.data.view import Senses
 from paceline.envs.compiled import GYMNAX, CompiledEnv, Gymnax, is_gymnax
 from paceline.envs.game_ids import game_maker
@@ -107,6 +108,17 @@ class EnvSource:
         if kind == "compiled":
             return copy.deepcopy(env) if env is self.env else env  # `call_envs` must change only the run's own.
         return env if kind == "vector" else wrap(env, self.senses)  # type: ignore[arg-type]
+
+    def describe(self) -> tuple[Spaces, int | None]:
+        """Its spaces and its time limit, from one that is made for the purpose."""
+        env = layer = self.make()
+        prefix = "single_" * isinstance(env, VectorEnv)
+        spaces = Spaces.raw(*(getattr(env, f"{prefix}{role}_space") for role in ("observation", "action")))
+        while isinstance(layer, gymnasium.Wrapper) and not isinstance(layer, gymnasium.wrappers.TimeLimit):
+            layer = layer.env
+        if not self.ready_made:
+            vars(self)["example"] = env  # The next `make` gives it.
+        return spaces, getattr(layer, "_max_episode_steps", None)
 
     def make_single(self) -> gymnasium.Env:
         if (kind := _kind_of(env := self.make())) != "single":

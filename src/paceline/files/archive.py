@@ -16,13 +16,13 @@ from safetensors.numpy import save_file
 from paceline.errors import PacelineError
 from paceline.files.plain import Arrays
 
-FORMAT_VERSIONS = {"policy": 3, "checkpoint": 3, "run": 3}
+FORMAT_VERSIONS = {"policy": 3, "checkpoint": 3, "run": 3, "dataset": 1}
 PARTIAL = ".partial"
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a file to write, which then takes the place of `path` in one step. On any failure `path` is untouched."""
+    """Yields a file to write, or make a folder of. It takes the place of `path` in one step, unless anything fails."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         # A folder, since safetensors puts a private temporary file of its own beside the one that it writes.
@@ -30,9 +30,10 @@ def replacing(path: Path) -> Iterator[Path]:
             (partial := Path(folder, path.name)).touch()
             usual_mode = partial.stat().st_mode
             yield partial
-            partial.chmod(usual_mode)
-            with partial.open("rb+") as file:
-                os.fsync(file.fileno())
+            for written in [partial] if partial.is_file() else filter(Path.is_file, partial.rglob("*")):
+                written.chmod(usual_mode)
+                with written.open("rb+") as file:
+                    os.fsync(file.fileno())
             partial.replace(path)
     except (OSError, SafetensorError) as error:
         raise PacelineError(

@@ -21,6 +21,8 @@ from paceline.networks.own import own_module
 
 Vector = Float[Array, "batch feature"]
 
+EXPLORING_STD = 0.1
+
 
 class StochasticActor(eqx.Module):
     """For any action space: categorical choices, and Betas or Gaussians whose spread does not depend on the state."""
@@ -105,6 +107,14 @@ def with_std(network: Any, std: float) -> Any:
         return eqx.tree_at(lambda actor: actor.log_std, node, log_std)
 
     return jax.tree.map(changed, network, is_leaf=lambda node: isinstance(node, StochasticActor))
+
+
+def around(actions: Actions, means: Array) -> Distribution:
+    """For a policy that gives one continuous action, and explores with a little noise."""
+    pieces = _pieces(actions, means, [part.width for part in actions.parts.values()])
+    log_std = np.float32(math.log(EXPLORING_STD))
+    leaves = {path: Gaussian(mean.reshape(-1, *part.shape), log_std, -1.0, 1.0) for path, part, mean in pieces}
+    return _joined(actions, leaves)
 
 
 def uniform(actions: Actions, batch: int) -> Distribution:

@@ -10,6 +10,7 @@ from paceline.data.layout import Path
 from paceline.data.spaces import Spaces
 from paceline.errors import PacelineError, name_of
 from paceline.networks.actors import OwnActor, SquashedActor, StochasticActor
+from paceline.networks.constrained import ConstrainedActor, ConstrainedChoice, DeterministicActor
 from paceline.networks.encoders import Encoder, ImageEncoder, find_images
 from paceline.networks.features import Inputs
 from paceline.networks.memory import GRU, HEADS, LSTM, Attention, Memory
@@ -24,7 +25,7 @@ from paceline.settings import Code, Settings, setting
 class Architecture(Settings):
     """All that a policy file needs to build its network again, but for the user's own functions."""
 
-    head: Literal["stochastic", "squashed", "values", "dueling"]
+    head: Literal["stochastic", "squashed", "values", "dueling", "deterministic", "filtered", "generated"]
     hidden: tuple[int, ...]
     activation: Activation
     encoder: Encoder = "flat"
@@ -33,9 +34,12 @@ class Architecture(Settings):
     window: int = setting(16, "steps that attention sees", at_least=2, at_most=4_096)
     network: Code | None = None
     distribution: Literal["gaussian", "beta"] | Code = "gaussian"
+    constraint: float = 0.0  # With the last two heads: how close to the logs it keeps.
+    candidates: int = setting(1, "actions that a generated one is chosen from", at_least=1, at_most=1_000)
 
     def build(self, spaces: Spaces, rng: np.random.Generator) -> Any:
-        kinds: Any = {"stochastic": StochasticActor, "squashed": SquashedActor}
+        kinds: Any = {"stochastic": StochasticActor, "squashed": SquashedActor, "deterministic": DeterministicActor}
+        kinds |= {"filtered": ConstrainedChoice, "generated": ConstrainedActor}
         kind = OwnActor if callable(self.distribution) else kinds.get(self.head, QNetwork)
         if self.encoder == "flat" and self.memory is None and self.network is None:
             return kind(self, spaces, Inputs(spaces).width, rng)

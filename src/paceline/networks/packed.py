@@ -85,6 +85,11 @@ class Packed:
     def torso(self) -> Any:
         return self.module.torso if isinstance(self.outline, Layered) else None
 
+    @property
+    def last(self) -> Any:
+        """The module that follows any torso."""
+        return module.head if isinstance(module := self.module, Layered) else module
+
     def embed(self, features: Any) -> Any:
         """What the head reads, for a network with no memory."""
         if (torso := self.torso) is None:
@@ -93,8 +98,8 @@ class Packed:
 
     def head(self, latent: Any, *others: Any) -> Any:
         """Every mask is applied here, so that acting, losses and targets all obey it."""
-        module, (vector, _, allowed) = self.module, Features.of(latent)
-        result = (module.head if isinstance(module, Layered) else module)(vector, *others)
+        vector, _, allowed = Features.of(latent)
+        result = self.last(vector, *others)
         if type(result) is tuple and hasattr(result[0], "sample"):  # With a carry.
             return restrict(result[0], allowed), *result[1:]
         return restrict(result, allowed) if hasattr(result, "sample") else result

@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium.spaces import Discrete
 from jaxtyping import Array, Float
 
-from paceline.data.actions import Actions
+from paceline.data.actions import Actions, Choice
 from paceline.data.layout import Tree, branch
 from paceline.data.spaces import Spaces
 from paceline.errors import PacelineError
@@ -86,23 +86,39 @@ class Combined(NamedTuple):
         return np.array(list(itertools.product(*map(range, _counts(self.actions)))), np.int32)
 
     def _index(self, action: Tree) -> Array:
-        return jnp.ravel_multi_index(tuple(_joined(action).T), tuple(_counts(self.actions)), mode="clip")
+        return jnp.ravel_multi_index(tuple(side_by_side(action).T), tuple(_counts(self.actions)), mode="clip")
 
 
 class Critics(eqx.Module):
-    """Independent estimates of the value of a continuous action."""
+    """Independent estimates of the value of an action."""
 
     members: list[MLP]
+    spaces: Spaces = eqx.field(static=True)
 
     def __init__(self, architecture: Any, spaces: Spaces, inputs: int, rng: np.random.Generator, count: int) -> None:
         self.members = [architecture.mlp(inputs + spaces.actions.width, 1, rng) for _ in range(count)]
+        self.spaces = spaces
 
     def __call__(self, vector: Vector, action: Tree) -> Float[Array, "critic batch"]:
-        inputs = _joined((vector, action))
+        inputs = jnp.concatenate([vector, encoded(self.spaces.actions, action)], axis=1)
         return jnp.stack([member(inputs)[:, 0] for member in self.members])
 
 
-def _joined(tree: Tree) -> Array:
+def encoded(actions: Actions, action: Tree) -> Float[Array, "batch width"]:
+    """Unit actions as vectors, with each choice one-hot."""
+    if not actions.has_choices:
+        return side_by_side(action)
+    pieces = []
+    for path, part in actions.parts.items():
+        values = side_by_side(branch(action, path))
+        if isinstance(part, Choice):
+            entry, choice = np.nonzero(part.possible.reshape(part.counts.size, -1))
+            values = values[:, entry] == choice
+        pieces.append(values.astype(jnp.float32))
+    return jnp.concatenate(pieces, axis=1)
+
+
+def side_by_side(tree: Tree) -> Array:
     return jnp.concatenate([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(tree)], axis=1)
 
 

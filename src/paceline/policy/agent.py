@@ -16,6 +16,7 @@ import numpy as np
 from paceline.data.layout import Tree
 from paceline.data.masks import MASK
 from paceline.data.seeds import stream
+from paceline.data.table import Labels, Table, label
 from paceline.envs.wrappers import wrap
 from paceline.errors import PacelineError
 from paceline.maths.compiling import jit
@@ -37,6 +38,7 @@ class Agent:
         self.observation_space, self.action_space = policy.spaces.observation, policy.spaces.action
         self.path: Path | None = None
         self._id: Any = None
+        self.table = Table.from_json(self.about.get("data", {}).get("table"))
         self._viewer, self._actor = Viewer(policy.spaces), PolicyActor(policy, 1, explore=False)
         self._actor.seed([stream(secrets.randbits(64) if seed is None else seed, "agent")])
 
@@ -52,15 +54,16 @@ class Agent:
         """The action for one observation: the most likely one, or with `explore` a sample as in training.
 
         `action_mask` is the one from `info`. `reward` is what the last action earned, for a policy that reads it.
+        A policy from a table also takes a row by column name, and gives the table's own action ids.
         """
-        actor = self._actor
-        view, spaces = self._viewer.see(observation, action_mask, reward)
+        actor, table = self._actor, self.table
+        view, spaces = self._viewer.see(self._encoded(observation) if table else observation, action_mask, reward)
         if explore != actor.explore or spaces is not actor.spaces:
             actor.explore = bool(explore)
             actor.set_policy(replace(self.policy, spaces=spaces))
         action, unit, _ = actor.act({"view": view}, slice(None))
         self._viewer.acted(unit)
-        return spaces.actions.unpack(action[0])
+        return table.actions[action[0]] if table and table.actions else spaces.actions.unpack(action[0])
 
     def for_agent(self, agent: Any) -> "Agent":
         """A copy to play that agent of a game: it has a memory of its own, and knows its id if the policy reads it."""
@@ -85,6 +88,11 @@ class Agent:
         for name, values in {"observation": observations, MASK: action_masks, "reward": rewards}.items():
             if values is not None and len(values) != count:
                 raise PacelineError(f"log_prob needs one {name} an action, got {len(values)} and {count}.")
+        if self.table:
+            observations = observations.to_dict("records") if hasattr(observations, "iloc") else observations
+            observations = list(map(self._encoded, observations))
+        if self.table and self.table.actions:
+            actions = self.table.action_codes(Labels(list(map(label, actions)), np.arange(count)))
         unit = spaces.actions.to_unit(spaces.actions.stack(actions))
         if not count:
             return np.zeros(0, np.float32)
@@ -99,6 +107,9 @@ class Agent:
 
     def save(self, path: str | PathLike[str]) -> None:
         write_policies({Path(path).expanduser(): (self.policy, self.about)})
+
+    def _encoded(self, observation: Any) -> Any:
+        return self.table.encode_row(observation) if self.table and self.table.is_row(observation) else observation
 
 
 def load(

@@ -11,6 +11,7 @@ import numpy as np
 
 from paceline.data.preprocess import Preprocess
 from paceline.data.spaces import Spaces
+from paceline.data.table import Table
 from paceline.errors import PacelineError, name_of
 from paceline.files.archive import read_archive, replacing, save_archive
 from paceline.files.plain import Arrays
@@ -46,6 +47,11 @@ def read_policy(path: Path, own: dict[str, Any], preprocess: Any) -> tuple[Polic
         raise PacelineError(f"{path} is a folder. A run's policies are the files {path / 'best'} and {path / 'last'}.")
     header, arrays = read_archive(path, "policy")
     return build_policy(path, header, arrays, own, preprocess), header["about"]
+
+
+def read_table(path: Path) -> Table | None:
+    """The columns that a saved policy reads, without any of the user's code that it may need."""
+    return Table.from_json(read_archive(path, "policy")[0]["about"].get("data", {}).get("table"))
 
 
 def build_policy(path: Any, header: dict[str, Any], arrays: Arrays, own: dict[str, Any], preprocess: Any) -> Policy:

@@ -72,7 +72,7 @@ class Replay(NamedTuple):
         """
         reach, layout = Reach(1 if joint else spaces.view.stack, burn_in), spaces.view.layout
         shape = (capacity // lanes + 1 + 2 * reach.rows, lanes)
-        observation = _newest(layout.tree(layout.zeros(1)), reach)
+        observation = newest_frames(layout.tree(layout.zeros(1)), reach)
         action = spaces.actions.unit_tree(np.zeros(1, spaces.actions.unit_dtype))
         if joint:
             size, width = spaces.team
@@ -101,7 +101,7 @@ class Replay(NamedTuple):
         return wide._replace(priorities=self.priorities._replace(tree=SumTree.of(masses)))
 
     def add(self, trajectory: Trajectory) -> "Replay":
-        views = (_newest(each, self.reach, 2) for each in (trajectory.observation, trajectory.next_observation))
+        views = (newest_frames(each, self.reach, 2) for each in (trajectory.observation, trajectory.next_observation))
         trajectory = trajectory._replace(
             observation=next(views),
             next_observation=next(views),
@@ -186,8 +186,7 @@ class Replay(NamedTuple):
             index = jnp.where(row.valid, index, size)  # Padding is written past the end, which drops it.
             return jax.tree.map(lambda store, value: store.at[index, lane].set(value, mode="drop"), stores, values)
 
-        mark = slot * _SLOT + first * _FIRST + row.terminated * _TERMINATED + row.truncated * _TRUNCATED
-        marks = put(self.marks, cursor, mark.astype(jnp.int32))
+        marks = put(self.marks, cursor, marks_of(slot, first, row.terminated, row.truncated))
         # Read from the new marks: XLA would copy the whole array to keep the old ones readable.
         oldest = (cursor - held + np.array([[0], [1]], np.int32)) % size
         # The rows that a draw reaches back to take at most two slots each.
@@ -218,7 +217,11 @@ class Replay(NamedTuple):
         )
 
 
-def _newest(view: Tree, reach: Reach, axis: int = 1) -> Tree:
+def marks_of(slot: Any, first: Any, terminated: Any, truncated: Any) -> Any:
+    return (slot * _SLOT + first * _FIRST + terminated * _TERMINATED + truncated * _TRUNCATED).astype(np.int32)
+
+
+def newest_frames(view: Tree, reach: Reach, axis: int = 1) -> Tree:
     if reach.stack == 1:
         return view
     return view | {"observation": jax.tree.map(lambda stack: stack[(slice(None),) * axis + (-1,)], view["observation"])}

@@ -154,7 +154,7 @@ class Cast:
         roster, given, policy_for = self._roster, self._config.algorithm, self._config.policy_for
         if stored["game"] != [list(roster.agents), [kind.to_json() for kind in roster.kinds], roster.state_width]:
             raise PacelineError(
-                f"The run in {owner} had the agents {stored['game'][0]}, and {self._config.source.name} has others, "
+                f"The run in {owner} had the agents {stored['game'][0]}, and {self._config.name} has others, "
                 "or other spaces. Pass the game that it was trained on."
             )
         if policy_for is not None and read_policy_for(roster, policy_for, None) != stored["first_mapping"]:

@@ -10,7 +10,6 @@ from paceline.data.stats import Stats
 from paceline.errors import PacelineError
 from paceline.policy.agent import Agent
 from paceline.train.cast import Cast
-from paceline.train.evaluation import Evaluator
 from paceline.train.progress import Progress
 from paceline.train.referee import Referee
 from paceline.train.signals import Signals
@@ -22,22 +21,24 @@ class Company(Progress):
     def open(self, stored: dict[str, Any] | None, owner: str) -> None:
         config, copies = self.config, self.copies
         if stored and "cast" not in stored:
-            raise PacelineError(f"The run in {owner} was of a single agent, and {config.source.name} is a game.")
+            raise PacelineError(f"The run in {owner} was of a single agent, and {copies.source.name} is a game.")
+        if config.init or config.record or (config.evaluation and config.evaluation.estimates):
+            raise PacelineError(f"init, record and estimators are for one agent, and {copies.source.name} is a game.")
         self.learning = cast = Cast(config, copies, stored and stored["cast"], owner)
         self.several, self._agents = cast.several, ((-1, -1, -1), dict[str, Agent]())
         options = {"keep_rows": self.hooks.watch_episodes, "wait_for": config.placement.wait_for}
         self.sampler = ResumableSampler(copies, cast.table, config.batch_mode, config.seed, **options)
         self.tracker = GameTracker(self.hooks, copies.spaces.roster, config.reward_metric, evaluating=False)
         self.about |= {"reward_metric": config.to_json()["reward_metric"]}
+        self.open_evaluation()
         if config.evaluation:
-            self.evaluator = Evaluator(config.evaluation, copies, config.placement)
-            self._referee = Referee(config, self.evaluator)
+            self._referee = Referee(config, config.evaluation, self.evaluation_copies)
             self._referee.require_playable(cast)
             if stored and stored["referee"]:
                 self._referee.restore(stored["referee"])
 
     def learned(self) -> dict[str, Any]:
-        return {"cast": self.learning.state(), "referee": self.evaluator and self._referee.state()}
+        return {"cast": self.learning.state(), "referee": self.evaluation and self._referee.state()}
 
     def agents(self) -> dict[str, Agent]:
         """The same ones until something changes, so that each keeps its memory from one use to the next."""

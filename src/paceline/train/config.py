@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,19 @@ from paceline.algorithms.registry import algorithm_from_json, algorithm_to_json,
 from paceline.collect.callback import Hooks
 from paceline.collect.sampler import BatchMode
 from paceline.collect.seating import by_name
+from paceline.data.view import Senses
 from paceline.envs.copies import Placement
 from paceline.envs.source import EnvSource
 from paceline.errors import PacelineError, name_of, refuse_unknown
+from paceline.formats.description import Description
+from paceline.policy.agent import Agent
 from paceline.settings import fields_of
 from paceline.train.evaluation import Evaluation
-from paceline.train.folder import Checkpoints
+from paceline.train.feed import ENV, Feed, dataset_from_json, dataset_to_json
+from paceline.train.folder import INIT, Checkpoints
 from paceline.train.loggers import Logger
 from paceline.train.members import checked_player, learns, player_to_json
+from paceline.train.recording import Keeping, Recording
 from paceline.train.self_play import SelfPlay
 
 
@@ -26,7 +32,7 @@ class RunConfig:
     """A trainer's arguments, checked."""
 
     algorithm: Any  # Or in a game, policies by name.
-    source: EnvSource
+    source: EnvSource | None
     placement: Placement
     seed: int
     batch_mode: BatchMode
@@ -37,14 +43,48 @@ class RunConfig:
     policy_for: Any = None
     reward_metric: Any = None
     self_play: SelfPlay | None = None
+    feed: Feed | None = None
+    init: Agent | None = None
+    record: Recording | None = None
+    recent: Keeping | None = None  # The episodes since the last evaluation, if its estimators read those.
 
     def __post_init__(self) -> None:
-        if not isinstance(self.evaluation, Evaluation | None):
-            raise PacelineError(f"evaluation must be like Evaluation(every=10_000), got {self.evaluation!r}.")
         if not isinstance(self.checkpoints, Checkpoints):
             raise PacelineError(f"checkpoints must be like Checkpoints(every_seconds=60), got {self.checkpoints!r}.")
         if self.self_play and isinstance(self.algorithm, Mapping):
             raise PacelineError("self_play trains one policy for all seats. Pass one algorithm, not a dict.")
+
+    @property
+    def collects(self) -> bool:
+        return self.feed is None or self.feed.env_share > 0
+
+    @property
+    def senses(self) -> Senses | None:
+        return None if isinstance(self.algorithm, Mapping) else self.algorithm.needs.senses
+
+    @property
+    def played_source(self) -> EnvSource | None:
+        """The environment that saved policies name as theirs."""
+        return self.evaluation.source(None, self.senses) if self.evaluation and not self.source else self.source
+
+    @property
+    def name(self) -> str:
+        return self.source.name if self.source else "logs"
+
+    @property
+    def described(self) -> Description | None:
+        """What the run's policies keep of its data, or of that of the policy that it started from."""
+        if self.feed:
+            return self.feed.described
+        return (
+            replace(Description.of_agent(self.init), guessed=(), unit_actions=False)
+            if self.init and self.init.table
+            else None
+        )
+
+    @cached_property
+    def users_watch_episodes(self) -> bool:
+        return Hooks(self.hooks.callbacks).watch_episodes
 
     def algorithms(self) -> dict[str, Any]:
         """Those that learn. One that is given alone has the empty name."""
@@ -57,17 +97,23 @@ class RunConfig:
     def to_json(self) -> dict[str, Any]:
         evaluation = None
         if settings := self.evaluation:
-            own = settings.source(self.source).to_json() if settings.env is not None or settings.env_kwargs else None
+            source = settings.source(self.source) if settings.env is not None or settings.env_kwargs else None
             evaluation = {
                 "every": settings.every,
                 "episodes": settings.episodes,
                 "explore": settings.explore,
-                "env": own,
+                "env": source and source.to_json(),
+                "data": None if settings.data is None else dataset_to_json(settings.data),
+                "estimators": [*map(_word_or_object, settings.estimators)] if settings.estimators else None,
+                "gamma": settings.gamma,
                 "opponent": _word_or_object(settings.opponent),
             }
         return {
             "algorithm": _algorithms_to_json(self.algorithm),
-            "env": self.source.to_json(),
+            "env": self.source and self.source.to_json(),
+            "data": self.feed and self.feed.stored,
+            "init": self.init is not None,
+            "record": self.record and self.record.given,
             **asdict(self.placement),
             "seed": self.seed,
             "batch_mode": self.batch_mode,
@@ -113,7 +159,10 @@ def resume_arguments(stored: Mapping[str, Any], out: Path, env: Any, overrides: 
     owner = f"The run in {out}"
     with reading(out):
         algorithm = checked_algorithm(_resumed_algorithm(stored["algorithm"], owner, overrides))
-        source = EnvSource.from_json(stored["env"], owner, env, overrides.pop("env_kwargs", None))
+        kwargs = overrides.pop("env_kwargs", None)
+        source = (
+            EnvSource.from_json(stored["env"], owner, env, kwargs) if stored["env"] else env and EnvSource(env, kwargs)
+        )
         arguments = {key: stored[key] for key in ("envs", "seed", "batch_mode", "loggers")}
         arguments |= {key: stored.get(key, usual) for key, usual in asdict(Placement(stored["envs"])).items()}
         if overrides.get("workers") in (0, "0"):
@@ -124,6 +173,9 @@ def resume_arguments(stored: Mapping[str, Any], out: Path, env: Any, overrides: 
             raise PacelineError(
                 f"{owner} had your own reward_metric, {metric['object']}. Pass reward_metric= (--reward-metric) again."
             )
+        arguments |= {"data": None, "init": out / INIT if stored.get("init") else None, "record": stored.get("record")}
+        if stored.get("data") and "data" not in overrides:
+            arguments["data"] = {dataset_from_json(part, owner, "data"): part["share"] for part in stored["data"]}
         if "evaluation" not in overrides:
             arguments["evaluation"] = stored_evaluation(stored, env, owner)
         if "loggers" not in overrides and (own := [each for each in stored["loggers"] if not isinstance(each, str)]):
@@ -133,7 +185,11 @@ def resume_arguments(stored: Mapping[str, Any], out: Path, env: Any, overrides: 
     settings = {name: overrides.pop(name) for name in names if name in overrides}
     tuned = {name: _with_settings(each, settings) for name, each in algorithms_in(algorithm).items()}
     algorithm = {**algorithm, **tuned} if isinstance(algorithm, Mapping) else tuned[""]
-    return arguments | overrides | {"algorithm": algorithm, "env": source.env, "env_kwargs": source.kwargs}
+    return (
+        arguments
+        | overrides
+        | {"algorithm": algorithm, "env": source and source.env, "env_kwargs": source and source.kwargs}
+    )
 
 
 def stored_evaluation(stored: Mapping[str, Any], env: Any, owner: str) -> Evaluation | None:
@@ -143,6 +199,10 @@ def stored_evaluation(stored: Mapping[str, Any], env: Any, owner: str) -> Evalua
     settings = dict(stored["evaluation"])
     if isinstance(opponent := settings.get("opponent"), dict):
         raise PacelineError(f"{owner} was evaluated against your own {opponent['object']}. Pass evaluation= again.")
+    if mine := [each["object"] for each in settings.get("estimators") or () if not isinstance(each, str)]:
+        raise PacelineError(f"{owner} had your own estimator, {mine[0]}. Pass evaluation= (--estimators) again.")
+    if settings.get("data"):
+        settings["data"] = dataset_from_json(settings["data"], owner, "evaluation")
     if own := settings.pop("env"):
         shared = env if env is not None and EnvSource(env).is_named(own["name"]) else None
         if (own["id"] is None and shared is None) or own["object_kwargs"]:
@@ -212,12 +272,23 @@ def _identity(config: Mapping[str, Any], algorithms: dict[str, Any], overriding:
         "envs": config["envs"],
         "self_play": bool(self_play) if overriding else self_play,
     }
+    identity["unit of steps"] = (
+        "updates" if all(x["recipe"] != ENV for x in config.get("data") or [{"recipe": ENV}]) else "steps"
+    )
     # The best score so far was measured with it.
     identity["reward_metric"] = (
         "your own" if isinstance(metric := config.get("reward_metric"), dict) else metric or "sum"
     )
     if not overriding:
-        identity |= {"env": config["env"]["id"] or "your own", "env_kwargs": config["env"]["kwargs"]}
+        env = config["env"] or {"id": "none", "kwargs": {}}
+        identity |= {
+            "env": env["id"] or "your own",
+            "env_kwargs": env["kwargs"],
+            "use of init": config.get("init", False),
+        }
+        identity["data (as checksums and shares)"] = [
+            (x["checksum"], round(x["share"], 9)) for x in config.get("data") or ()
+        ]
         identity |= {"batch_mode": config["batch_mode"]}
     for name, algorithm in algorithms.items():
         settings = default_settings(algorithm) | stored[name].get("settings", {})

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from paceline.collect.opening import open_copies
+from paceline.data.view import Senses
 from paceline.envs.copies import Placement
 from paceline.envs.source import EnvSource
 from paceline.errors import PacelineError
@@ -20,37 +21,41 @@ class Evaluation(Settings):
     env_kwargs: Any = setting(None, "its arguments; with no env, they override the training environment's")
     explore: bool = setting(False, "sample actions as in training")
     opponent: Any = setting(None, "in a game, whom the policy plays: an agent, or 'random'")
+    data: Any = setting(None, "logs for the estimators; with none, the episodes since the last evaluation")
+    estimators: Any = setting(None, "off-policy estimators; with data and none, wdr, or dm where that cannot be used")
+    gamma: float = setting(1.0, "their discount", at_least=0, at_most=1)
 
-    def source(self, training: EnvSource) -> EnvSource:
-        if self.env is not None:
-            return EnvSource(self.env, self.env_kwargs, training.senses)
-        return EnvSource(
-            training.env, training.kwargs | EnvSource(training.env, self.env_kwargs).kwargs, training.senses
-        )
-
-
-class Evaluator:
-    """The copies to evaluate on. They have as many workers as training, so that a slow or crashing one is no worse."""
-
-    def __init__(self, settings: Evaluation, training: Any, placement: Placement) -> None:
-        source = settings.source(training.source)
-        usual = min(settings.episodes, training.count)
-        workers = min(placement.workers, usual) if source.sendable else 0
-        placement = Placement.of(source, None, workers, None, placement.worker_timeout, usual=usual)
-        self.settings = settings
-        self.copies: Any = open_copies(source, placement, keep_infos=training.keep_infos)
-        try:
-            if training.first is not None and self.copies.first is training.first:
-                raise PacelineError(
-                    f"Evaluation needs its own copy of {source.name}. Pass its id, or a function that makes a new one."
-                )
-            training.spaces.require_match(self.copies.spaces, "The training environment", "the evaluation environment")
-        except PacelineError:
-            self.copies.close()
-            raise
+    @property
+    def estimates(self) -> bool:
+        return self.data is not None or bool(self.estimators)
 
     def due(self, steps: int, last_evaluated: int | None) -> bool:
         return last_evaluated is None or steps >= self.next_due(last_evaluated)
 
     def next_due(self, steps: int) -> int:
-        return (steps // self.settings.every + 1) * self.settings.every
+        return (steps // self.every + 1) * self.every
+
+    def source(self, training: EnvSource | None, senses: Senses | None = None) -> EnvSource | None:
+        if self.env is not None:
+            return EnvSource(self.env, self.env_kwargs, training.senses if training else senses)
+        own = training and EnvSource(training.env, self.env_kwargs).kwargs
+        return training and EnvSource(training.env, training.kwargs | own, training.senses)  # type: ignore[operator]
+
+
+def open_evaluation(source: EnvSource, episodes: int, training: Any, placement: Placement, *, keep_infos: bool) -> Any:
+    """The copies to evaluate on. They have as many workers as training, so that a slow or crashing one is no worse."""
+    usual = min(episodes, placement.envs)
+    workers = min(placement.workers, usual) if source.sendable else 0
+    placement = Placement.of(source, None, workers, None, placement.worker_timeout, usual=usual)
+    copies = open_copies(source, placement, keep_infos=keep_infos)
+    try:
+        if training and training.first is not None and copies.first is training.first:
+            raise PacelineError(
+                f"Evaluation needs its own copy of {source.name}. Pass its id, or a function that makes a new one."
+            )
+        if training:
+            training.spaces.require_match(copies.spaces, "The training environment", "the evaluation environment")
+    except PacelineError:
+        copies.close()
+        raise
+    return copies

@@ -18,6 +18,7 @@ from paceline.files.plain import Arrays, decode, encode
 from paceline.settings import Settings, setting
 
 RESULTS = ("metrics.jsonl", "metrics.csv", "best", "last", "checkpoints", "tensorboard")
+INIT, EPISODES = "init", "episodes"
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,7 @@ class RunFolder:
         """Moves the run into a subfolder, so that a new one can start and nothing is lost."""
         aside = next(path for number in count(1) if not (path := self.path / f"before-reset-{number}").exists())
         aside.mkdir()
-        for name in (*RESULTS, *(each.name for each in self.path.glob("best-before-*")), "config.json"):
+        for name in (*RESULTS, *(each.name for each in self.path.glob("best-before-*")), INIT, EPISODES, "config.json"):
             if (self.path / name).exists():
                 (self.path / name).rename(aside / name)
 

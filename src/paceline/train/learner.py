@@ -15,7 +15,7 @@ from paceline.data.report import Report
 from paceline.data.seeds import stream
 from paceline.data.spaces import Spaces
 from paceline.data.stats import Stats
-from paceline.errors import PacelineError
+from paceline.errors import PacelineError, name_of
 from paceline.policy.agent import Agent
 from paceline.settings import checked
 from paceline.train.learning import Learning
@@ -48,6 +48,8 @@ class Learner:
             checked("seed", seed, int, at_least=0),
             Spaces(observation_space, action_space, senses),
         )
+        if algorithm.needs.logged:
+            raise PacelineError(f"{name_of(algorithm)} learns from logs. Use Trainer with data=.")
         self._learning = Learning(algorithm, self._spaces, 1, self._seed)
         self._learning.actor.seed([stream(self._seed, "train act", 0)])
         self._recorder, self._observation = (

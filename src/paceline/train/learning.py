@@ -17,12 +17,15 @@ from paceline.data.spaces import Spaces
 from paceline.data.stats import FrozenDict
 from paceline.data.team import team_trajectory
 from paceline.data.trajectory import Trajectory, arrange, to_trajectory
-from paceline.errors import PacelineError
+from paceline.errors import PacelineError, name_of
 from paceline.maths.compiling import Size, jit, size_of
 from paceline.policy.acting import PolicyActor, forget_compiled
 from paceline.policy.agent import Agent
 from paceline.policy.policy import Policy
 from paceline.policy.storage import describe
+from paceline.replay.logged import Window
+from paceline.train.feed import Feed
+from paceline.train.starting import having_read, starting_from
 from paceline.train.update import begin, learn, widened
 
 MOST_ROWS_A_ROUND = 50_000_000
@@ -34,9 +37,19 @@ class Learning:
     """Keeps `actor` supplied with the policy to collect with."""
 
     def __init__(
-        self, algorithm: Any, spaces: Spaces, lanes: int, seed: int, *, log_probs: bool = False, turns: int = 1
+        self,
+        algorithm: Any,
+        spaces: Spaces,
+        lanes: int,
+        seed: int,
+        *,
+        log_probs: bool = False,
+        turns: int = 1,
+        feed: Feed | None = None,
+        init: Policy | None = None,
+        resuming: bool = False,
     ) -> None:
-        """A lane has a row at about one step in `turns`."""
+        """A lane has a row at about one step in `turns`. With no lanes, it learns from its `feed` alone."""
         self.algorithm, self._time = algorithm, -(-algorithm.needs.rollout // turns)
         self.spaces, self.needs = spaces, algorithm.needs
         self.round_steps = self.needs.rollout * lanes
@@ -52,7 +65,16 @@ class Learning:
         self._copies = lanes // (spaces.team.size or 1)
         self._no_rows: Trajectory | None
         self._lay_out(lanes)
-        leaves, self.structure = jax.tree.flatten(begin(algorithm, spaces, lanes, seed))
+        # Random actions would be worse than those of a policy that has learned already.
+        self.random_steps = self.needs.replayed.warmup if self.needs.replayed and lanes and init is None else 0
+        learned = begin(algorithm, spaces, lanes, seed, with_logs=feed is not None)
+        state, blank = learned.algorithm, algorithm.policy(learned.algorithm)
+        if init is not None:
+            state = starting_from(init, state, blank, name_of(algorithm))
+        elif feed and not resuming:
+            state = having_read(state, blank, feed.datasets)
+        self._windows = _windows(feed, algorithm, spaces, blank, seed) if feed else []
+        leaves, self.structure = jax.tree.flatten(learned._replace(algorithm=state))
         self._take_up(leaves)
         rows = self.needs.replayed.batch if self.needs.replayed else getattr(algorithm, "minibatch", self.round_steps)
         if self.needs.replayed and self.policy.remembers:
@@ -63,7 +85,7 @@ class Learning:
             _compiled.cache_clear()
             forget_compiled()
         self._learn = _compiled(algorithm, self.structure, self.size)
-        self.actor = PolicyActor(self.policy, lanes, explore=True, log_probs=log_probs)
+        self.actor = PolicyActor(self.policy, lanes or 1, explore=True, log_probs=log_probs)
         self._set_acting_policy()
 
     @property
@@ -93,6 +115,11 @@ class Learning:
         self.owed, self._made, self._totals = self.updates_between(self.steps, steps), 0, {}
         self._call(fresh, steps)
 
+    def learn_from_logs(self) -> None:
+        """A round with nothing collected, whose steps are its updates."""
+        self.owed, self._made, self._totals = self.needs.rollout, 0, {}
+        self._call(None, self.steps + self.owed)
+
     def widen(self, agents: int) -> None:
         """Makes room for that many agents in each copy of a game."""
         if (lanes := agents * self._copies) > self.lanes:
@@ -104,7 +131,7 @@ class Learning:
     def plan(self, rounds: int) -> list[tuple[int, int, bool]]:
         """For the next rounds, if they are even: the steps at the end, the updates, and whether it is warm-up."""
         starts = range(self.steps, self.steps + rounds * self.round_steps, self.round_steps)
-        warmup = self.needs.replayed.warmup if self.needs.replayed else 0
+        warmup = self.random_steps
         return [(at + self.round_steps, self.updates_between(at, at + self.round_steps), at < warmup) for at in starts]
 
     def require_finite(self, figures: Any, rounds: int) -> None:
@@ -132,7 +159,7 @@ class Learning:
         return due - made
 
     def learn_more(self) -> None:
-        if self._no_rows is None:
+        if self._no_rows is None and self.lanes:
             self._no_rows = self._trajectory(none := np.zeros(0, row_dtype(self.spaces, raw=False)), none)
         self._call(self._no_rows, self.steps)
 
@@ -148,9 +175,10 @@ class Learning:
             return to_trajectory(rows.reshape(-1, self.lanes), self._all_valid, self.spaces)
         return to_trajectory(*arrange(rows, self.lanes, self._time), self.spaces)
 
-    def _call(self, fresh: Trajectory, steps: int) -> None:
+    def _call(self, fresh: Trajectory | None, steps: int) -> None:
         updates = min(self.owed, MOST_UPDATES_A_CALL)
-        self.leaves, policy_leaves, figures = self._learn(self.leaves, fresh, np.array([steps, updates], np.float32))
+        counts, logs = np.array([steps, updates], np.float32), [window.at(self.updates) for window in self._windows]
+        self.leaves, policy_leaves, figures = self._learn(self.leaves, fresh, counts, logs)
         ((names, vector),) = figures.items()
         _require_finite(names, row := np.asarray(vector).tolist(), steps)
         self._count(names, row, updates)
@@ -214,9 +242,24 @@ class Learning:
         self.leaves = [np.asarray(leaf, order="C") for leaf in leaves]
 
     def _set_acting_policy(self) -> None:
-        self._warming_up = self.needs.replayed is not None and self.steps < self.needs.replayed.warmup
+        self._warming_up = self.steps < self.random_steps
         policy = self.policy
         self.actor.set_policy(replace(policy, epsilon=np.ones((), np.float32)) if self._warming_up else policy)
+
+
+def _windows(feed: Feed, algorithm: Any, spaces: Spaces, policy: Policy, seed: int) -> list[Window]:
+    if (wanted := algorithm.needs.replayed) is None:
+        raise PacelineError(
+            f"{name_of(algorithm)} learns only from its own fresh steps, so it cannot use data. "
+            "Train BC on the data, and start from that with init=."
+        )
+    if wanted.prioritized or algorithm.needs.scale_rewards is not None:
+        raise PacelineError("Logs are drawn evenly, with their own rewards. Leave out prioritized, and any scaling.")
+    burn_in, parts = (
+        wanted.burn_in if policy.remembers else None,
+        zip(feed.datasets, feed.rows(wanted.batch), strict=True),
+    )
+    return [Window(own, spaces, wanted, rows, burn_in, stream(seed, "logs", n)) for n, (own, rows) in enumerate(parts)]
 
 
 def warming_up(policy: Policy, warm: Any) -> Policy:
@@ -243,9 +286,9 @@ def _require_finite(names: tuple[str, ...], figures: list[float], steps: int) ->
 def _compiled(algorithm: Any, structure: Any, size: Size) -> Callable[..., Any]:
     """Takes and gives flat lists, which cost far less to pass than pytrees."""
 
-    def learn_round(leaves: list[Any], fresh: Trajectory, counts: jax.Array) -> tuple[list[Any], list[Any], Any]:
+    def learn_round(leaves: list[Any], fresh: Any, counts: jax.Array, logs: Any) -> tuple[list[Any], list[Any], Any]:
         learned = jax.tree.unflatten(structure, leaves)
-        learned, losses = learn(algorithm, learned, fresh, counts[0], counts[1].astype(jnp.int32))
+        learned, losses = learn(algorithm, learned, fresh, counts[0], counts[1].astype(jnp.int32), logs)
         policy = algorithm.policy(learned.algorithm)
         return jax.tree.leaves(learned), jax.tree.leaves(policy), figures_of(losses, policy)
 

@@ -11,7 +11,7 @@ from paceline.files.archive import read_archive
 from paceline.policy.agent import Agent
 from paceline.policy.storage import write_policies
 from paceline.train.config import RunConfig, all_settings
-from paceline.train.folder import RunFolder
+from paceline.train.folder import INIT, RunFolder
 from paceline.train.loggers import JsonLinesLogger, Logger, Run, make_loggers
 from paceline.train.progress import Progress
 
@@ -105,6 +105,8 @@ class Output:
 
     def _write_config(self) -> None:
         if self.folder:
+            if self.config.init and not self.folder.holds_run():  # Its own file may change or go.
+                self.config.init.save(self.folder.path / INIT)
             self.folder.write_config({"id": self._id, "goal": self._goal} | self.config.to_json())
 
     def _open(self, logged_steps: int) -> None:
@@ -112,7 +114,7 @@ class Output:
             self.folder.remove_partial_files()
         described = self.config.to_json()
         # Not env_kwargs, which may hold secrets: some loggers send these to a service.
-        settings = {"algorithm": described["algorithm"]["name"], "env": described["env"]["name"]}
+        settings = {"algorithm": described["algorithm"]["name"], "env": self.config.name}
         settings |= {key: described[key] for key in ("envs", "seed", "batch_mode")} | all_settings(
             described["algorithm"]
         )

@@ -8,13 +8,15 @@ from typing import Any
 
 from paceline.collect.episodes import Tracker
 from paceline.collect.sampler import Sample
+from paceline.data.batch import DEFAULT_POLICY
 from paceline.data.report import Report
 from paceline.data.stats import FrozenDict, Stats, mean
 from paceline.errors import name_of
 from paceline.files.plain import require_plain
 from paceline.policy.agent import Agent
+from paceline.train.assessor import Assessor
 from paceline.train.config import RunConfig
-from paceline.train.evaluation import Evaluator
+from paceline.train.evaluation import open_evaluation
 from paceline.train.signals import Signals
 
 # With no evaluation, `stop_at` looks at a round's episodes, and back to this many, to outweigh a lucky one.
@@ -22,7 +24,7 @@ SCORED_EPISODES = 10
 
 
 class Progress(ABC):
-    """What a run of one agent and a run on a game have in common."""
+    """What runs of one agent, on a game and on logs have in common."""
 
     learning: Any
     sampler: Any
@@ -32,7 +34,9 @@ class Progress(ABC):
     def __init__(self, config: RunConfig, copies: Any) -> None:
         self.config, self.hooks, self.copies = config, config.hooks, copies
         self.watched = self.hooks.watch_episodes or self.hooks.watch_batches
-        self.evaluator: Evaluator | None = None
+        self.evaluation = config.evaluation
+        self.evaluation_copies: Any = None
+        self.assessor: Assessor | None = None
         self.earlier: list[Report] = []  # Of the rounds that were run in one call with the latest, and before it.
         self.report = Report(0, 0, 0.0, Stats(), FrozenDict())
         self.logged_steps = -1  # Of the last report that was finished and written.
@@ -43,7 +47,8 @@ class Progress(ABC):
             0,
         )  # What ranks the latest evaluation ahead of its score, if it counts.
         self.whole = True  # False from the end of a round's collection until the end of its learning.
-        self.about: dict[str, Any] = {"env": config.source.to_json()}
+        self.about: dict[str, Any] = {"env": source.to_json()} if (source := config.played_source) else {}
+        self.about |= config.described.about() if config.described else {}
         self._recent_returns: deque[float] = deque(maxlen=SCORED_EPISODES)
 
     @abstractmethod
@@ -65,7 +70,7 @@ class Progress(ABC):
 
     @property
     def unreported(self) -> bool:
-        return self.report.steps > self.logged_steps and bool(self.report.steps or self.evaluator)
+        return self.report.steps > self.logged_steps and bool(self.report.steps or self.evaluation)
 
     def advance(self, signals: Signals, until: int) -> None:
         """By a round, or where rounds can share a call by several, towards the step `until`."""
@@ -98,18 +103,33 @@ class Progress(ABC):
             self.report = replace(self.report, updates=learning.updates, seconds=seconds, losses=learning.losses)
             self.whole = True
 
-    def evaluate_if_due(self, signals: Signals) -> None:
-        if not (self.evaluator and self.evaluator.due(self.report.steps, self.evaluated_steps)):
+    def open_evaluation(self) -> None:
+        config = self.config
+        if self.evaluation and (source := self.evaluation.source(config.source, config.senses)):
+            self.evaluation_copies = open_evaluation(
+                source, self.evaluation.episodes, self.copies, config.placement, keep_infos=config.users_watch_episodes
+            )
+
+    def evaluate_if_due(self, signals: Signals, *, has_best: bool) -> None:
+        if not (self.evaluation and self.evaluation.due(self.report.steps, self.evaluated_steps)):
             return
-        started = time.perf_counter()
-        stats = self.evaluate(signals)
-        self.report = replace(
-            self.report, evaluation=stats, seconds=self.report.seconds + time.perf_counter() - started
+        started, steps, estimates = time.perf_counter(), self.report.steps, None
+        stats = self.evaluate(signals) if self.evaluation_copies else None
+        if self.assessor:
+            with signals.allowed():
+                estimates = self.assessor.assess(self.agents()[DEFAULT_POLICY], steps)
+        seconds = self.report.seconds + time.perf_counter() - started
+        self.report, self.evaluated_steps = (
+            replace(self.report, evaluation=stats, estimates=estimates, seconds=seconds),
+            steps,
         )
-        self.evaluated_steps, self.score = self.report.steps, stats.return_mean
+        if stats:
+            self.score = stats.return_mean
+        elif self.assessor:
+            self.score = self.assessor.score(estimates, has_best=has_best)
 
     def count_score(self, stats: Stats) -> None:
-        if stats.episodes and not self.evaluator:
+        if stats.episodes and not self.evaluation:
             self._recent_returns.extend(stats.returns)
             self.score = mean(stats.returns if stats.episodes >= SCORED_EPISODES else self._recent_returns)
 
@@ -118,24 +138,38 @@ class Progress(ABC):
         self._recent_returns.clear()
 
     def state(self) -> dict[str, Any]:
-        return self.learned() | {
-            "sampler": self.sampler.state(),
-            "episodes": self.tracker.state(),
-            "callbacks": [(name_of(callback), _callback_state(callback)) for callback in self.hooks.callbacks],
-            "report": self.report.to_json(),
-            "logged_steps": self.logged_steps,
-            "evaluated_steps": self.evaluated_steps if self.evaluator else None,
-            "score": self.score,
-            "standing": self.standing,
-            "recent_returns": self._recent_returns,
-        }
+        return (
+            self.learned()
+            | self.collecting_state()
+            | {
+                "callbacks": [(name_of(callback), _callback_state(callback)) for callback in self.hooks.callbacks],
+                "report": self.report.to_json(),
+                "logged_steps": self.logged_steps,
+                "evaluated_steps": self.evaluated_steps if self.evaluation else None,
+                "score": self.score,
+                "standing": self.standing,
+                "recent_returns": self._recent_returns,
+            }
+        )
 
-    def restore(self, state: dict[str, Any]) -> None:
-        """All that `open` did not."""
+    def collecting_state(self) -> dict[str, Any]:
+        recent, recording = self.config.recent, self.config.record
+        kept = {"recent_episodes": recent and recent.state(), "recorded": recording and recording.flush()}
+        return {"sampler": self.sampler.state(), "episodes": self.tracker.state()} | kept
+
+    def restore_collecting(self, state: dict[str, Any]) -> None:
+        if self.config.recent:
+            self.config.recent.restore(state.get("recent_episodes"))
+        if self.config.record and state.get("recorded") is not None:
+            self.config.record.resume(state["recorded"])
         lost = {lane for lane, episode in state["episodes"].items() if episode is None}
         infos = self.sampler.restore(state["sampler"], lost)
         if self.hooks.watch_episodes:
             self.tracker.restore(state["episodes"], infos)
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """All that `open` did not."""
+        self.restore_collecting(state)
         waiting = list(self.hooks.callbacks)
         for name, callback_state in state["callbacks"]:
             index = [name_of(callback) for callback in waiting].index(name)
@@ -144,12 +178,11 @@ class Progress(ABC):
         self.logged_steps, self.evaluated_steps = state["logged_steps"], state["evaluated_steps"]
         self.standing = state.get("standing", self.standing)
         # A score from training episodes does not stand for an evaluation's, nor the other way round.
-        self.score = state["score"] if bool(self.evaluator) == (self.evaluated_steps is not None) else None
+        self.score = state["score"] if bool(self.evaluation) == (self.evaluated_steps is not None) else None
 
     def close(self) -> None:
-        self.copies.close()
-        if self.evaluator:
-            self.evaluator.copies.close()
+        for copies in filter(None, (self.copies, self.evaluation_copies)):
+            copies.close()
 
 
 def _callback_state(callback: Any) -> Any:

@@ -12,11 +12,12 @@ from paceline.collect.sampler import Sampler
 from paceline.collect.seating import OPPONENT, Swapping
 from paceline.data.batch import DEFAULT_POLICY
 from paceline.data.stats import FrozenDict, Match, Stats
+from paceline.envs.copies import Copies
 from paceline.errors import PacelineError
 from paceline.policy.agent import Agent
 from paceline.train.cast import Cast
 from paceline.train.config import RunConfig
-from paceline.train.evaluation import Evaluator
+from paceline.train.evaluation import Evaluation
 from paceline.train.signals import Signals
 
 
@@ -26,21 +27,21 @@ class Referee:
     From then on a policy must win them all too, and then beat the best. `rung` counts the times that one has.
     """
 
-    def __init__(self, config: RunConfig, evaluator: Evaluator) -> None:
-        self._config, self._evaluator, self._roster = config, evaluator, evaluator.copies.spaces.roster
-        opponent = evaluator.settings.opponent
+    def __init__(self, config: RunConfig, settings: Evaluation, copies: Copies) -> None:
+        self._config, self._settings, self._copies, self._roster = config, settings, copies, copies.spaces.roster
+        opponent = settings.opponent
         self._opponent = RANDOM if opponent is None and config.self_play else opponent
         self._best: dict[str, Any] | None = None  # Its leaves, score and rating, and whether it won every game.
         self.rung = 0
 
     def require_playable(self, cast: Cast) -> None:
-        open_table(self._evaluator.copies, *self._seated(cast), explore=False, watched=False)
+        open_table(self._copies, *self._seated(cast), explore=False, watched=False)
 
     def evaluate(self, cast: Cast, signals: Signals) -> tuple[Stats, bool]:
         """Gives also whether these policies may be the best."""
         self._signals = signals
         players, seating = self._seated(cast)
-        stats = self._play(players, seating, "evaluate", cast.steps, explore=self._evaluator.settings.explore)
+        stats = self._play(players, seating, "evaluate", cast.steps, explore=self._settings.explore)
         if not (cast.league and stats.matches):
             return stats, True
         (match,), agent, best = stats.matches.values(), players[DEFAULT_POLICY], self._best
@@ -81,7 +82,7 @@ class Referee:
         return plan_seats(self._roster, own, mapping, self._opponent)
 
     def _rating(self, players: dict[str, Any], seating: Any, cast: Cast) -> float:
-        stats = self._play(players, seating, "rate", cast.steps, explore=self._evaluator.settings.explore)
+        stats = self._play(players, seating, "rate", cast.steps, explore=self._settings.explore)
         return lead(*stats.matches.values())
 
     def _duel(self, agent: Agent, cast: Cast, purpose: str) -> Match:
@@ -93,13 +94,13 @@ class Referee:
         return stats.matches["best"]
 
     def _play(self, players: dict[str, Any], seating: Any, purpose: str, steps: int, *, explore: bool) -> Stats:
-        config, copies = self._config, self._evaluator.copies
+        config, copies = self._config, self._copies
         watched = config.hooks.watch_episodes and purpose == "evaluate"
         table = open_table(copies, players, seating, explore=explore, watched=watched)
         sampler = Sampler(copies, table, "complete_episodes", keep_rows=watched)
         with self._signals.allowed():
             sampler.seed(config.seed, purpose, steps)
-            sample = sampler.sample(self._evaluator.settings.episodes, "episodes")
+            sample = sampler.sample(self._settings.episodes, "episodes")
         tracker = GameTracker(config.hooks, self._roster, config.reward_metric, evaluating=True)
         return tracker.follow(sample)[0] if watched else tracker.summarize(sample)
 

@@ -1,8 +1,10 @@
 """A run of one agent."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
+from paceline.collect.callback import Hooks
 from paceline.collect.collector import refuse_game_options
 from paceline.collect.compiled import CompiledSampler
 from paceline.collect.episodes import EpisodeTracker
@@ -19,43 +21,42 @@ from paceline.errors import PacelineError
 from paceline.policy.acting import PolicyActor
 from paceline.policy.agent import Agent
 from paceline.policy.storage import describe
-from paceline.train.evaluation import Evaluator
+from paceline.train.assessor import Assessor
 from paceline.train.fused import MOST_STEPS, Fused, stats_by_round
 from paceline.train.learning import MOST_UPDATES_A_CALL, Learning
 from paceline.train.progress import Progress
 from paceline.train.signals import Signals
 
 
-class Solo(Progress):
-    def open(self, stored: dict[str, Any] | None, owner: str) -> None:
-        config, copies, watched = self.config, self.copies, self.watched
-        refuse_game_options(config.source.name, config.algorithm, config.game_options())
-        if stored and "cast" in stored:
-            raise PacelineError(f"The run in {owner} was on a game, and {config.source.name} is not one.")
-        self.learning = learning = Learning(
-            config.algorithm, self._spaces(stored), copies.count, config.seed, log_probs=watched
+class OnePolicy(Progress):
+    def open_policy(self, raw: Spaces, offers_masks: Callable[[], bool], lanes: int, stored: Any, owner: str) -> None:
+        config = self.config
+        refuse_game_options(
+            config.source.name if config.source else "the data", config.algorithm, config.game_options()
         )
-        self.tracker, self._fused = EpisodeTracker(self.hooks, evaluating=False), None
-        if isinstance(copies, Copies):
-            options = {"keep_raw": watched, "wait_for": config.placement.wait_for}
-            self.sampler = ResumableSampler(copies, learning.actor, config.batch_mode, config.seed, **options)
-        else:
-            length = min(learning.needs.rollout, MOST_STEPS)
-            self.sampler = CompiledSampler(
-                copies, learning.actor, config.batch_mode, length, keep_rows=True, keep_raw=watched
-            )
-            self.sampler.seed(config.seed, "train")
-            replayed = learning.needs.replayed
-            long = replayed and replayed.updates_per_step * learning.round_steps > MOST_UPDATES_A_CALL
-            self._fused = None if watched or long or config.batch_mode == "complete_episodes" else Fused()
-        if settings := config.evaluation:
-            self.evaluator = Evaluator(settings, copies, config.placement)
-            own, detailed = self.evaluator.copies, self.hooks.watch_episodes
-            actor = PolicyActor(learning.policy, own.count, explore=settings.explore, log_probs=detailed)
+        if stored and "cast" in stored:
+            raise PacelineError(f"The run in {owner} was on a game, and this one is not.")
+        spaces, init = self._spaces(raw, offers_masks, stored), config.init.policy if config.init else None
+        self.learning = learning = Learning(
+            config.algorithm,
+            spaces,
+            lanes,
+            config.seed,
+            log_probs=self.watched,
+            feed=config.feed,
+            init=init,
+            resuming=bool(stored),
+        )
+        self.open_evaluation()
+        if self.evaluation and (own := self.evaluation_copies):
+            detailed = config.users_watch_episodes
+            actor = PolicyActor(learning.policy, own.count, explore=self.evaluation.explore, log_probs=detailed)
             self._evaluating: Any = make_sampler(own, actor, "complete_episodes", keep_rows=detailed)
         if stored:
             learning.require_same_policy(stored["policy"], owner)
             learning.restore(stored["learning"], owner)
+        if self.evaluation and self.evaluation.estimates:
+            self.assessor = Assessor(self.evaluation, learning.agent(self.about), config.recent, config.seed)
 
     def learned(self) -> dict[str, Any]:
         return {"policy": describe(self.learning.policy), "learning": self.learning.state()}
@@ -75,7 +76,40 @@ class Solo(Progress):
             self._evaluating.actor.set_policy(self.learning.policy)
             self._evaluating.seed(self.config.seed, "evaluate", self.report.steps)
             sample = self._evaluating.sample(settings.episodes, "episodes")
-        return EpisodeTracker(self.hooks, evaluating=True).stats(sample)
+        return EpisodeTracker(Hooks(self.hooks.callbacks), evaluating=True).stats(sample)
+
+    def _spaces(self, raw: Spaces, offers_masks: Callable[[], bool], stored: Any) -> Spaces:
+        """A resumed run goes on seeing the masks and images that it saw."""
+        senses = self.config.algorithm.needs.senses
+        if stored:
+            had = Spaces.stored_senses(stored["policy"]["spaces"])
+            return raw.sensing(senses, mask=senses.mask and had["mask"], images=had["images"])
+        unplaced = senses.mask == "auto" and raw.actions.has_choices and not senses.located(raw.observation).mask
+        return raw.sensing(senses.located(raw.observation, in_info=unplaced and offers_masks()))
+
+
+class Solo(OnePolicy):
+    def open(self, stored: dict[str, Any] | None, owner: str) -> None:
+        config, copies, watched = self.config, self.copies, self.watched
+        self.open_policy(copies.spaces, copies.offers_masks, copies.count, stored, owner)
+        learning = self.learning
+        for keeping in filter(None, (config.recent, config.record.kept if config.record else None)):
+            keeping.spaces = copies.spaces
+        self.tracker, self._fused = EpisodeTracker(self.hooks, evaluating=False), None
+        if isinstance(copies, Copies):
+            options = {"keep_raw": watched, "wait_for": config.placement.wait_for}
+            self.sampler = ResumableSampler(copies, learning.actor, config.batch_mode, config.seed, **options)
+        else:
+            length = min(learning.needs.rollout, MOST_STEPS)
+            self.sampler = CompiledSampler(
+                copies, learning.actor, config.batch_mode, length, keep_rows=True, keep_raw=watched
+            )
+            self.sampler.seed(config.seed, "train")
+            replayed = learning.needs.replayed
+            long = replayed and replayed.updates_per_step * learning.round_steps > MOST_UPDATES_A_CALL
+            self._fused = (
+                None if watched or long or config.feed or config.batch_mode == "complete_episodes" else Fused()
+            )
 
     def advance(self, signals: Signals, until: int) -> None:
         if self._fused:
@@ -86,7 +120,7 @@ class Solo(Progress):
     def run_fused(self, runs: list["Solo"], fused: Fused, until: int) -> None:
         """Rounds of this run and of others like it, at least one and never past the next evaluation."""
         started, steps = time.perf_counter(), self.learning.steps
-        until = min(until, self.evaluator.next_due(steps)) if self.evaluator else until
+        until = min(until, self.evaluation.next_due(steps)) if self.evaluation else until
         self.whole = len(runs) > 1  # A run alone is updated in place.
         wanted = max(-((steps - until) // self.learning.round_steps), 1)
         outcomes, rounds = fused.run([(run.learning, run.sampler) for run in runs], wanted)
@@ -113,14 +147,5 @@ class Solo(Progress):
 
     def share_evaluation(self, other: "Solo") -> None:
         """So that runs of one compiled environment compile it once."""
-        if self.evaluator:
+        if self.evaluation_copies:
             self._evaluating = other._evaluating
-
-    def _spaces(self, stored: dict[str, Any] | None) -> Spaces:
-        """A resumed run goes on seeing the masks and images that it saw."""
-        raw, senses = self.copies.spaces, self.config.algorithm.needs.senses
-        if stored:
-            had = Spaces.stored_senses(stored["policy"]["spaces"])
-            return raw.sensing(senses, mask=senses.mask and had["mask"], images=had["images"])
-        unplaced = senses.mask == "auto" and raw.actions.has_choices and not senses.located(raw.observation).mask
-        return raw.sensing(senses.located(raw.observation, in_info=unplaced and self.copies.offers_masks()))

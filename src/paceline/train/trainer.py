@@ -28,11 +28,15 @@ from paceline.train.company import Company
 from paceline.train.config import RunConfig, algorithms_in, checked_algorithm, resume_arguments
 from paceline.train.evaluation import Evaluation
 from paceline.train.folder import Checkpoints, RunFolder
+from paceline.train.inputs import checked_inputs
 from paceline.train.loggers import Logger, list_loggers
+from paceline.train.offline import Offline
 from paceline.train.output import Output
+from paceline.train.recording import Keeping, Recording
 from paceline.train.self_play import SelfPlay
 from paceline.train.signals import Signals
 from paceline.train.solo import Solo
+from paceline.train.starting import checked_init
 
 ON_POLICY_COPIES = 8
 SELF_PLAY_EVALUATION = Evaluation(every=25_000, episodes=200)
@@ -44,6 +48,10 @@ class Trainer:
     The copies run in `workers` processes, or in this one. With `wait_for`, each step is of the first that many to be
     ready. A worker that gives no answer in `worker_timeout` seconds is restarted.
 
+    With `data` it learns from logs, where a step is an update and `env` is only for evaluation. Shares, such as
+    `{"env": 0.7, "logs": 0.3}`, mix them with fresh steps. `init` is a policy to start from, and `record` keeps the
+    episodes that are collected.
+
     In a game, all agents share one policy, unless `policy_for` gives them names: each name then has its own copy of
     `algorithm`, or its own entry where that is a dict.
 
@@ -54,9 +62,12 @@ class Trainer:
     def __init__(
         self,
         algorithm: Algorithm | Mapping[str, Any],
-        env: EnvLike,
+        env: EnvLike | None = None,
         *,
         env_kwargs: Mapping[str, Any] | None = None,
+        data: Any = None,
+        init: Any = None,
+        record: bool | str | PathLike[str] | None = None,
         envs: int | None = None,
         workers: int = 0,
         wait_for: int | None = None,
@@ -73,11 +84,19 @@ class Trainer:
         reward_metric: Any = None,
         self_play: SelfPlay | bool | str | None = None,
     ) -> None:
-        algorithm = checked_algorithm(algorithm)
+        algorithm, folder, stored = checked_algorithm(algorithm), None if out is None else RunFolder(out), None
+        if init is not None:
+            init, algorithm = checked_init(init, algorithm)
         needs = [each.needs for each in algorithms_in(algorithm).values()]
         senses = None if isinstance(algorithm, Mapping) else needs[0].senses
-        source = EnvSource(env, env_kwargs, senses, with_state=any(each.state for each in needs))
-        usual = 1 if all(each.replayed for each in needs) else ON_POLICY_COPIES
+        source = (
+            None if env is None else EnvSource(env, env_kwargs, senses, with_state=any(each.state for each in needs))
+        )
+        feed, evaluation = checked_inputs(algorithm, source, data, init, evaluation)
+        collects = feed is None or feed.env_share > 0
+        recording = Recording(record, folder.path if folder else None) if record else None
+        recent = Keeping() if collects and evaluation and evaluation.estimates and evaluation.data is None else None
+        usual = 1 if collects and all(each.replayed for each in needs) else ON_POLICY_COPIES
         league = checked("self_play", self_play or None, SelfPlay | None)
         self.config = config = RunConfig(
             algorithm,
@@ -87,13 +106,16 @@ class Trainer:
             checked("batch_mode", batch_mode, BatchMode),
             SELF_PLAY_EVALUATION if league and evaluation is None else evaluation,
             Checkpoints() if checkpoints is None else checkpoints,
-            Hooks(callbacks),
+            Hooks(callbacks, filter(None, (recording, recent))),
             list_loggers(loggers),
             policy_for,
             checked_metric(reward_metric),
             league,
+            feed,
+            init,
+            recording,
+            recent,
         )
-        folder, stored = None if out is None else RunFolder(out), None
         if folder is None and (resume or checkpoints):
             raise PacelineError(f"{'resume' if resume else 'checkpoints'} needs a folder. Set out.")
         if folder and folder.holds_run():
@@ -178,12 +200,18 @@ class Trainer:
                 folder.set_aside()
         for callback, state in zip(self.config.hooks.callbacks, self._first_states, strict=True):
             callback.restore(copy.deepcopy(state))
+        if self.config.record:
+            self.config.record.start_over()
+        if self.config.recent:
+            self.config.recent.clear()
         self._output, self._progress = Output(self.config, folder), _open(self.config)
         self._closed, self._saved = False, None
 
     def call_envs(self, method: str, *args: Any) -> list[Any]:
         """Calls a method of each training environment, and gives the results. Resume makes the call again."""
         self._require_usable()
+        if not self.config.collects:
+            raise PacelineError("This run learns from logs alone, and has no training environments to call.")
         if self._output.folder:
             require_plain(args, f"The arguments of {method}")
         self._saved = None
@@ -230,7 +258,7 @@ class Trainer:
 
     def _cast(self) -> Cast:
         if not isinstance(cast := self._progress.learning, Cast):
-            raise PacelineError(f"Policies by name are for a game, and {self.config.source.name} has a single agent.")
+            raise PacelineError(f"Policies by name are for a game, and {self.config.name} has a single agent.")
         return cast
 
     @contextmanager
@@ -287,13 +315,13 @@ class Trainer:
                 output.write(report)
             progress.earlier, progress.whole = [], True
         progress.finish_updates(signals)
-        progress.evaluate_if_due(signals)
+        progress.evaluate_if_due(signals, has_best=output.best_score is not None)
         report = progress.report
-        if report.evaluation and report.evaluation.return_mean is not None:
-            output.offer_best(progress, report.evaluation.return_mean)
+        if (evaluated := report.evaluation or report.estimates) and progress.score is not None:
+            output.offer_best(progress, progress.score)
         progress.logged_steps = report.steps
         output.write(report)
-        for hook in hooks["on_evaluate_end"] if report.evaluation else ():
+        for hook in hooks["on_evaluate_end"] if evaluated else ():
             hook(report)
         for hook in hooks["on_train_result"] if report.steps else ():
             hook(report)
@@ -302,6 +330,8 @@ class Trainer:
 
     def _leave(self, signals: Signals) -> None:
         if (folder := self._output.folder) is None:
+            if self.config.record:
+                self.config.record.flush()
             return
         if self._progress.whole and self._saved != self._position():
             self._save()
@@ -342,14 +372,18 @@ class Trainer:
 
 def _open(config: RunConfig, state: dict[str, Any] | None = None, owner: str = "") -> Any:
     """The run's `Progress`, which is from the checkpoint `state` if there is one."""
-    copies = open_copies(config.source, config.placement, keep_infos=config.hooks.watch_episodes)
-    progress = (Company if copies.spaces.roster else Solo)(config, copies)
+    copies = None
+    if config.source and config.collects:
+        copies = open_copies(config.source, config.placement, keep_infos=config.hooks.watch_episodes)
+    progress = (Offline if copies is None else Company if copies.spaces.roster else Solo)(config, copies)
     try:
         if isinstance(copies, Copies):
             copies.seed(streams(config.seed, "train env", (), copies.count))
         progress.open(state, owner)
         if state:
             progress.restore(state)
+        if config.record:
+            config.record.require_unused()
     except BaseException:
         progress.close()
         raise

@@ -1,6 +1,7 @@
 """The learning half of a round as one pure function: recall, scale rewards, store, then all of the round's updates."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +21,7 @@ from paceline.maths.masks import where_lanes
 from paceline.maths.random import as_key, key_bits
 from paceline.maths.returns import RewardScale
 from paceline.policy.policy import Policy
+from paceline.replay.logged import Logged
 from paceline.replay.ring import Replay
 
 
@@ -33,7 +35,8 @@ class Learned(NamedTuple):
     carry: Any  # With memory: each lane's, as acting has it after the rows seen so far.
 
 
-def begin(algorithm: Algorithm, spaces: Spaces, lanes: int, seed: int) -> Learned:
+def begin(algorithm: Algorithm, spaces: Spaces, lanes: int, seed: int, *, with_logs: bool = False) -> Learned:
+    """With no `lanes`, nothing is collected."""
     keys = key_bits([stream(seed, purpose) for purpose in ("init", "update", "replay")])
     needs, replay = algorithm.needs, None
     if (needs.state or needs.joint) and not spaces.team.size:
@@ -44,16 +47,16 @@ def begin(algorithm: Algorithm, spaces: Spaces, lanes: int, seed: int) -> Learne
     policy = algorithm.policy(state)
     own_carry = policy.initial_carry(lanes) if policy.remembers else None
     lanes //= spaces.team.size if needs.joint else 1
-    if wanted := needs.replayed:
+    if lanes and (wanted := needs.replayed):
         if wanted.capacity < (least := lanes * max(wanted.length, 2)):
             raise PacelineError(
                 f"A capacity of {wanted.capacity} is too small for {lanes} copies. Use {least} or more."
             )
         burn_in = wanted.burn_in if policy.remembers else None
         stored = policy.remembers and wanted.burn_in < getattr(policy.network.torso.core, "reach", math.inf)
-        carry = policy.initial_carry(1) if stored else None
+        carry = policy.initial_carry(1) if stored and not with_logs else None
         replay = Replay.start(spaces, lanes, wanted.capacity, wanted.prioritized, burn_in, carry, joint=needs.joint)
-    reward_scale = None if needs.scale_rewards is None else RewardScale.start(lanes)
+    reward_scale = None if needs.scale_rewards is None or not lanes else RewardScale.start(lanes)
     return Learned(state, replay, reward_scale, keys[1:], own_carry)
 
 
@@ -72,9 +75,48 @@ def widened(learned: Learned, policy: Policy, lanes: int) -> Learned:
 
 
 def learn(
-    algorithm: Algorithm, learned: Learned, fresh: Trajectory, steps: Array, updates: Array
+    algorithm: Algorithm, learned: Learned, fresh: Any, steps: Array, updates: Array, logs: Sequence[Logged] = ()
 ) -> tuple[Learned, Losses]:
-    """Gives the sum of each loss over the updates. `updates` counts only where there is replay."""
+    """Gives the sum of each loss over the updates. `updates` counts only where there is replay, or there are `logs`."""
+    needs = algorithm.needs
+    if fresh is not None:
+        learned, fresh = _prepared(algorithm, learned, fresh)
+
+    @jax.jit  # So that it is traced once, though it is called for its shapes too.
+    def update(learned: Learned) -> tuple[Learned, Losses]:
+        streams, replay = {"fresh": fresh}, learned.replay
+        if wanted := needs.replayed:
+            keys = [as_key(learned.keys[1] + np.array([0, number], np.uint32)) for number in range(1 + len(logs))]
+            draws = [
+                own.replay.sample(key, own.rows, wanted.length)[0] for own, key in zip(logs, keys[1:], strict=True)
+            ]
+            if replay:
+                rows, beta = wanted.batch - sum(own.rows for own in logs), value_at(wanted.beta, steps)
+                drawn, index = replay.sample(keys[0], rows, wanted.length, beta)
+                draws.append(drawn)
+            streams = {
+                "replayed": jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), *draws) if logs else draws[0]
+            }
+        state, losses, errors = algorithm.update(learned.algorithm, streams, steps, as_key(learned.keys[0]))
+        if replay and wanted and errors is not None:
+            replay = replay.prioritize(index, errors, wanted.alpha)
+        losses = {name: jnp.asarray(value, jnp.float32) for name, value in losses.items()}
+        return learned._replace(algorithm=state, replay=replay, keys=learned.keys + np.array([1, 0], np.uint32)), losses
+
+    def add_update(_: Array, loop: tuple[Learned, Losses]) -> tuple[Learned, Losses]:
+        learned, losses = update(loop[0])
+        return learned, jax.tree.map(jnp.add, loop[1], losses)
+
+    if needs.replayed is None:
+        return update(learned)
+    if learned.replay:
+        state = algorithm.observe(learned.algorithm, fresh) if hasattr(algorithm, "observe") else learned.algorithm
+        learned = learned._replace(algorithm=state, replay=learned.replay.add(fresh))
+    zeros = dict.fromkeys(jax.eval_shape(update, learned)[1], np.float32(0))
+    return jax.lax.fori_loop(0, updates, add_update, (learned, zeros))
+
+
+def _prepared(algorithm: Algorithm, learned: Learned, fresh: Trajectory) -> tuple[Learned, Trajectory]:
     needs, policy = algorithm.needs, algorithm.policy(learned.algorithm)
     if policy.remembers:
         # This is still the policy that acted, so running it again gives the carries that acting had.
@@ -93,26 +135,4 @@ def learn(
     if learned.reward_scale is not None and needs.scale_rewards is not None:
         reward_scale, fresh = learned.reward_scale.apply(fresh, needs.scale_rewards)
         learned = learned._replace(reward_scale=reward_scale)
-
-    @jax.jit  # So that it is traced once, though it is called for its shapes too.
-    def update(learned: Learned) -> tuple[Learned, Losses]:
-        streams, replay = {} if learned.replay else {"fresh": fresh}, learned.replay
-        if replay and (wanted := needs.replayed):
-            beta = value_at(wanted.beta, steps)
-            streams["replayed"], index = replay.sample(as_key(learned.keys[1]), wanted.batch, wanted.length, beta)
-        state, losses, errors = algorithm.update(learned.algorithm, streams, steps, as_key(learned.keys[0]))
-        if replay and wanted and errors is not None:
-            replay = replay.prioritize(index, errors, wanted.alpha)
-        losses = {name: jnp.asarray(value, jnp.float32) for name, value in losses.items()}
-        return learned._replace(algorithm=state, replay=replay, keys=learned.keys + np.array([1, 0], np.uint32)), losses
-
-    def add_update(_: Array, loop: tuple[Learned, Losses]) -> tuple[Learned, Losses]:
-        learned, losses = update(loop[0])
-        return learned, jax.tree.map(jnp.add, loop[1], losses)
-
-    if learned.replay is None:
-        return update(learned)
-    state = algorithm.observe(learned.algorithm, fresh) if hasattr(algorithm, "observe") else learned.algorithm
-    learned = learned._replace(algorithm=state, replay=learned.replay.add(fresh))
-    zeros = dict.fromkeys(jax.eval_shape(update, learned)[1], np.float32(0))
-    return jax.lax.fori_loop(0, updates, add_update, (learned, zeros))
+    return learned, fresh

@@ -6,6 +6,7 @@ from collections import deque
 from datetime import timedelta
 from typing import Any
 
+from paceline.data.estimate import Estimate
 from paceline.data.report import Report
 from paceline.data.stats import Stats, mean
 from paceline.train.loggers.base import Logger, Run
@@ -36,12 +37,16 @@ class Curve:
         return "".join(_BARS[round((point - low) / (high - low or 1) * (len(_BARS) - 1))] for point in self.points)
 
 
+def _brief(estimate: Estimate) -> str:
+    return f"{estimate.value:.4g} ({estimate.low:.4g} to {estimate.high:.4g})" if estimate.reliable else "unreliable"
+
+
 class TerminalLogger(Logger):
     def open(self, run: Run) -> None:
         self._title = f"{run.settings['algorithm']} on {run.settings['env']}"
         self._returns: deque[float] = deque(maxlen=20)
         self._curve = Curve()
-        self._evaluation = Stats()
+        self._evaluation, self._estimates = Stats(), list[str]()
 
     def start(self, steps: int, goal: int) -> None:
         self._steps, self._goal, self._unshown = steps, goal, False
@@ -66,8 +71,10 @@ class TerminalLogger(Logger):
             self._curve.add(report.collected.return_mean)
         if report.evaluation:
             self._evaluation = report.evaluation
+        if report.estimates:
+            self._estimates = [f"{name} {_brief(each)}" for name, each in report.estimates.items()]
         wait = _SECONDS_BETWEEN_FRAMES if self._live else _SECONDS_BETWEEN_LINES
-        if report.evaluation or now - self._shown_at > wait:
+        if report.evaluation or report.estimates or now - self._shown_at > wait:
             self._show()
 
     def stop(self) -> None:
@@ -95,6 +102,7 @@ class TerminalLogger(Logger):
         scores = {"return": mean(self._returns) if self._returns else None, "evaluation": self._evaluation.return_mean}
         parts = [f"{name} {value:.5g}" for name, value in scores.items() if value is not None]
         parts += [f"beats {opponent} {own.win_rate:.0%}" for opponent, own in self._evaluation.matches.items()]
+        parts += self._estimates
         return parts if self._evaluation.elo is None else [*parts, f"Elo {self._evaluation.elo:.0f}"]
 
     def _frame(self) -> Any:

@@ -1,0 +1,1 @@
+"""Logged experience: readers, writers and `Dataset`. Reading never runs code from a file."""

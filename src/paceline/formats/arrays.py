@@ -1,0 +1,139 @@
+"""Files of named arrays: HDF5 from D4RL, d3rlpy and Tianshou, and NPZ."""
+
+import re
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import h5py
+import numpy as np
+
+from paceline.errors import PacelineError
+from paceline.formats.blocks import BLOCK_BYTES, arrays_in, each
+from paceline.formats.cells import Frame, ready
+from paceline.formats.columns import USUAL_NAMES
+
+
+def read_hdf5(path: Path) -> Iterator[Frame]:
+    with h5py.File(path, "r") as file:
+        name, parts = str(path), opened(file, lazily=True)
+        if "_meta" in parts:
+            yield from _tianshou(name, parts, file.attrs)
+        elif "num_episodes" in parts:
+            yield from _d3rlpy_episodes(name, parts)
+        elif "episode_terminals" in parts:
+            yield from _d3rlpy_flat(name, parts)
+        else:
+            infos = parts.get("infos")
+            log_probs = {key: infos[key] for key in ("action_log_probs",) if isinstance(infos, dict) and key in infos}
+            yield from _frames(name, "hdf5-d4rl", parts | log_probs)
+
+
+def read_npz(path: Path) -> Iterator[Frame]:
+    with zipfile.ZipFile(path) as archive, ExitStack() as stack:
+        parts = {
+            name[:-4]: _Npy(stack.enter_context(archive.open(name)), f"{path}: {name}") for name in archive.namelist()
+        }
+        yield from _frames(str(path), "npz", parts)
+
+
+def opened(node: Any, *, lazily: bool = False, depth: int = 0) -> Any:
+    """A group as dicts of its datasets, or of their values. A file may not lead to others."""
+    if not isinstance(node, h5py.Group):
+        if node.external or node.is_virtual:
+            raise PacelineError(f"{node.file.filename}: {node.name} is kept in other files, which are not read.")
+        return node if lazily else node[()]
+    if depth > 16 or any(not isinstance(node.get(key, getlink=True), h5py.HardLink) for key in node):
+        raise PacelineError(f"{node.file.filename}: {node.name} has links or is nested too deep, and is not read.")
+    return {key: opened(part, lazily=lazily, depth=depth + 1) for key, part in node.items()}
+
+
+class _Npy:
+    """An array in an archive, to be read in order."""
+
+    def __init__(self, file: IO[bytes], name: str) -> None:
+        version, headers = np.lib.format.read_magic(file), np.lib.format
+        read_header = headers.read_array_header_1_0 if version == (1, 0) else headers.read_array_header_2_0
+        (self.shape, self._by_column, self.dtype), self._file, self._name = read_header(file), file, name
+        self._start, self._row_bytes = file.tell(), self.dtype.itemsize * int(np.prod(self.shape[1:]))
+        self._rows, self._values = slice(0), np.zeros(0)
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        if self.dtype.hasobject:
+            raise PacelineError(f"{self._name} holds pickled objects, which are never read. Save arrays of numbers.")
+        wanted = slice(0, self.shape[0]) if self._by_column else rows
+        if wanted != self._rows:
+            self._file.seek(self._start + wanted.start * self._row_bytes)
+            values = np.frombuffer(self._file.read((wanted.stop - wanted.start) * self._row_bytes), self.dtype)
+            self._rows, self._values = (
+                wanted,
+                values.reshape(-1, *self.shape[1:], order="F" if self._by_column else "C"),
+            )
+        return self._values[rows] if self._by_column else self._values
+
+
+def _frames(name: str, format: str, parts: Mapping[str, Any], spans: Any = None, **constants: Any) -> Iterator[Frame]:
+    """`spans` are the rows to take, in order."""
+    leaves = [leaf for leaf in arrays_in(dict(parts)) if getattr(leaf, "shape", None)]
+    rewards = [parts[key] for key in USUAL_NAMES["reward"].split() if getattr(parts.get(key), "shape", None)]
+    total = max((leaf.shape[0] for leaf in rewards or leaves), default=0)
+    step = max(BLOCK_BYTES // (sum(leaf.dtype.itemsize * int(np.prod(leaf.shape[1:])) for leaf in leaves) + 1), 1)
+
+    def read(key: str, rows: slice, leaf: Any) -> Any:
+        if getattr(leaf, "attrs", {}).get("__data_type__", "ndarray") not in ("ndarray", "Tensor"):
+            raise PacelineError(f"{name}: {key} is pickled, and pickles are never read. Save it as arrays of numbers.")
+        if (leaf.shape or ())[:1] != (total,):
+            raise PacelineError(f"{name}: {key} has the shape {leaf.shape}, and there are {total:,} rewards.")
+        values = leaf[rows]
+        return np.char.decode(values.astype("S")) if values.dtype.kind in "OS" else values
+
+    for first, end in [(0, total)] if spans is None else spans:
+        for start in range(first, end, step):
+            rows = slice(start, min(start + step, end))
+            columns: dict[str, Any] = {
+                key: partial(each, partial(read, key, rows), part) for key, part in parts.items()
+            }
+            columns |= ready({key: np.full(rows.stop - start, value) for key, value in constants.items()})
+            yield Frame(name, format, columns, 1 + np.arange(start, rows.stop))
+
+
+def _d3rlpy_flat(name: str, parts: dict[str, Any]) -> Iterator[Frame]:
+    """Only `episode_terminals` ends an episode: `terminals` may be set on the row before it too."""
+    discrete = bool(parts["discrete_action"][()]) if "discrete_action" in parts else None
+    for frame in _frames(name, "hdf5-d3rlpy", parts):
+        columns = {key: frame.columns[key]() for key in ("observations", "actions", "rewards")}
+        ends, falls = (frame.columns[key]().ravel() != 0 for key in ("episode_terminals", "terminals"))
+        if discrete is not None:
+            columns["actions"] = columns["actions"].reshape(len(ends), *[-1] * (not discrete))
+        yield frame._replace(columns=ready(columns | {"terminated": ends & falls, "truncated": ends}))
+
+
+def _d3rlpy_episodes(name: str, parts: dict[str, Any]) -> Iterator[Frame]:
+    members: dict[int, dict[int, Any]] = {}
+    for key, part in parts.items():
+        if match := re.fullmatch(r"observations_(\d+)_(\d+)", key):
+            members.setdefault(int(match[1]), {})[int(match[2])] = part
+    for number in range(int(parts["num_episodes"][()])):
+        seen = (
+            tuple(part[()] for _, part in sorted(members.get(number, {}).items()))
+            or parts[f"observations_{number}"][()]
+        )
+        action, reward = (parts[f"{key}_{number}"][()] for key in ("actions", "rewards"))
+        if action.shape[1:] == (1,) and (action == np.round(action)).all():  # It keeps choices in a column too.
+            action = action[:, 0]
+        last = np.arange(len(reward)) == len(reward) - 1
+        columns = {"observation": seen, "action": action, "reward": reward, "truncated": last}
+        columns["terminated"] = last & bool(parts[f"terminated_{number}"][()])
+        yield Frame(name, "hdf5-d3rlpy", ready(columns), np.full(len(reward), number), "episode")
+
+
+def _tianshou(name: str, parts: dict[str, Any], attributes: Any) -> Iterator[Frame]:
+    """Each ring's oldest row follows its newest."""
+    several = "_offset" in parts
+    offsets, sizes = (parts["_offset"][()], parts["_lengths"][()]) if several else ([0], [attributes["_size"]])
+    for offset, size, newest in zip(offsets, sizes, parts["last_index"][()], strict=True):
+        spans = [(newest + 1, offset + size), (offset, newest + 1)] if size else []
+        yield from _frames(name, "hdf5-tianshou", parts["_meta"], spans, episode=f"{name} {offset}")

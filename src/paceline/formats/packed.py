@@ -1,0 +1,122 @@
+"""The arrays that RLlib packs into pickles and msgpack, read by rules of our own that import and call nothing."""
+
+import base64
+import pickletools
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import lz4.frame
+import numpy as np
+
+MOST_UNPACKED_BYTES, MOST_OPCODES = 500_000_000, 1_000_000
+PREFIX = "BCJNG"  # Of an LZ4 frame in base64.
+
+_NAMES = {("numpy", "dtype"): "dtype", ("numpy", "ndarray"): "ndarray"}
+_NAMES |= {(f"numpy.{core}.numeric", "_frombuffer"): "from buffer" for core in ("core", "_core")}
+_NAMES |= {(f"numpy.{core}.multiarray", "_reconstruct"): "blank array" for core in ("core", "_core")}
+_VALUES = {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "SHORT_BINUNICODE"}
+_VALUES |= {"BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"}
+_CONSTANTS: dict[str, Any] = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+
+
+@dataclass
+class _Call:
+    """What a pickle asked for. It is only looked at."""
+
+    name: str
+    arguments: Any = None
+    state: Any = None
+
+
+def unpack(text: str) -> Any:
+    """An array, or dicts and tuples of them. Raises `ValueError` with the cause."""
+    try:
+        reader = lz4.frame.LZ4FrameDecompressor()
+        data = reader.decompress(base64.b64decode(text), MOST_UNPACKED_BYTES)
+        if not reader.eof:
+            raise ValueError(f"it is cut short, or unpacks to over {MOST_UNPACKED_BYTES:,} bytes")
+        return _built(_outline(data), [MOST_OPCODES])
+    except (RuntimeError, LookupError, TypeError, AttributeError, OverflowError) as error:
+        raise ValueError(f"it is damaged ({error!r:.80})") from None
+
+
+def from_msgpack(value: Any) -> Any:
+    """With each of msgpack-numpy's maps as an array."""
+    if isinstance(value, list):
+        return [from_msgpack(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if b"nd" not in value:
+        return {key: from_msgpack(item) for key, item in value.items()}
+    if value.get(b"kind") == b"O":
+        raise ValueError("it holds pickled objects, which are never read")
+    return np.frombuffer(value[b"data"], _dtype(value[b"type"])).reshape(value.get(b"shape", ()))
+
+
+def _outline(data: bytes) -> Any:
+    stack, marks, memo = list[Any](), list[int](), dict[int, Any]()
+
+    def popped(start: int) -> list[Any]:
+        items, stack[start:] = stack[start:], []
+        return items
+
+    for count, (opcode, argument, _) in enumerate(pickletools.genops(data)):
+        if count > MOST_OPCODES:
+            raise ValueError(f"its pickle has over {MOST_OPCODES:,} parts")
+        if (name := opcode.name) in ("MEMOIZE", "BINPUT", "LONG_BINPUT"):
+            memo[len(memo) if argument is None else argument] = stack[-1]
+        elif name in _VALUES or name in _CONSTANTS:
+            stack.append(_CONSTANTS.get(name, argument))
+        elif name in ("BINGET", "LONG_BINGET"):
+            stack.append(memo[argument])  # type: ignore[index]
+        elif name == "MARK":
+            marks.append(len(stack))
+        elif name.startswith("TUPLE"):
+            stack.append(tuple(popped(marks.pop() if name == "TUPLE" else -int(name[-1]))))
+        elif name in ("GLOBAL", "STACK_GLOBAL"):
+            wanted: Any = tuple(str(argument).split(" ") if argument else popped(-2))
+            if wanted not in _NAMES:
+                raise ValueError(f"its pickle names {'.'.join(map(str, wanted)):.80}, and only arrays are read")
+            stack.append(_Call(_NAMES[wanted]))
+        elif name == "REDUCE":
+            function, arguments = popped(-2)
+            stack.append(_Call(function.name, arguments))
+        elif name == "BUILD":
+            stack[-1].state = stack.pop()
+        elif name in ("EMPTY_DICT", "EMPTY_LIST"):
+            stack.append({} if name == "EMPTY_DICT" else [])
+        elif name in ("SETITEM", "SETITEMS"):
+            items = popped(-2 if name == "SETITEM" else marks.pop())
+            stack[-1].update(zip(map(str.__str__, items[::2]), items[1::2], strict=True))
+        elif name in ("APPEND", "APPENDS"):
+            items = popped(-1 if name == "APPEND" else marks.pop())
+            stack[-1].extend(items)
+        elif name not in ("PROTO", "FRAME", "STOP"):
+            raise ValueError(f"its pickle uses {name}, which no array needs")
+    return stack.pop()
+
+
+def _built(value: Any, budget: list[int]) -> Any:
+    budget[0] -= 1  # A few shared parts can stand for billions.
+    if budget[0] < 0:
+        raise ValueError(f"its pickle has over {MOST_OPCODES:,} parts")
+    if isinstance(value, dict):
+        return {key: _built(part, budget) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(_built(part, budget) for part in value)
+    if not isinstance(value, _Call):
+        return value
+    if value.name == "from buffer":
+        data, dtype, shape, order = value.arguments
+    else:
+        _, shape, dtype, is_fortran, data = value.state
+        order = "F" if is_fortran else "C"
+    kind = _dtype(str.__str__(dtype.state[1]) + str.__str__(dtype.arguments[0]))
+    return np.frombuffer(data, kind).reshape(shape, order=order)
+
+
+def _dtype(text: Any) -> np.dtype:
+    if not (isinstance(text, str) and re.fullmatch(r"[<>|=]?(b1|[iu][1248]|f[248])", text)):
+        raise ValueError(f"it holds the type {text!r:.40}, and only numbers and truth values are read")
+    return np.dtype(text)

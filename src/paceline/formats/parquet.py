@@ -1,0 +1,135 @@
+"""Our own format: Parquet with a row for each step, and the dataset's description in its metadata."""
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from paceline.data.layout import Layout, field
+from paceline.data.masks import MASK
+from paceline.errors import PacelineError
+from paceline.formats.blocks import DONE, TRUNCATED, Block
+from paceline.formats.description import Description
+
+# An entry with a column of its own is read twice as fast as one in a list.
+MOST_ENTRIES_APART = 256
+
+
+def write_parquet(path: Path, described: Description, blocks: Iterable[Block]) -> None:
+    """Each row group holds whole episodes."""
+    writer, before, spaces = None, 0, described.spaces
+    try:
+        for block in blocks:
+            last, ending = (block.t == block.length.repeat(block.length) - 1), block.ending.repeat(block.length)
+            columns: dict[str, Any] = {
+                "episode": before + np.arange(len(block.length)).repeat(block.length),
+                "t": block.t,
+            }
+            columns |= _columns(block.observation, spaces.observations) | _columns(block.action, spaces.actions)
+            columns |= {
+                "reward": block.reward,
+                "terminated": last & (ending != TRUNCATED),
+                "truncated": last & (ending == TRUNCATED),
+            }
+            columns |= {"log_prob": pa.array(block.log_prob, mask=np.isnan(block.log_prob))}
+            columns |= {} if block.mask is None else {MASK: _lists(block.mask, np.ones(len(last), bool))}
+            known = last & block.final_known.repeat(block.length)
+            for where, name, _ in _leaves(spaces.observations):
+                columns[f"final_{name}"] = _lists(field(block.final, where)[block.final_known], known)
+            table = pa.table(columns | {"maybe_truncated": last & (ending == DONE)})
+            if writer is None:
+                schema = table.schema.with_metadata({"paceline": json.dumps(described.to_json())})
+                writer = pq.ParquetWriter(
+                    path, schema, compression="lz4", use_dictionary=["episode", "t"], write_page_checksum=True
+                )
+            writer.write_table(table, row_group_size=len(table))
+            before += len(block.length)
+    finally:
+        if writer:
+            writer.close()
+
+
+def description_of(path: Path) -> Description | None:
+    """None if the file is not one of ours."""
+    stored = (pq.read_schema(path).metadata or {}).get(b"paceline")
+    return Description.from_json(json.loads(stored), path) if stored else None
+
+
+def read_blocks(path: Path, described: Description) -> Iterator[Block]:
+    spaces, waiting = described.spaces, list[pa.Table]()
+    with pq.ParquetFile(path, page_checksum_verification=True, pre_buffer=False) as file:
+        names = [name for name in file.schema_arrow.names if name != "episode"]
+        for group in range(file.num_row_groups):
+            waiting.append(table := file.read_row_group(group, names, use_threads=False))
+            if not len(table) or not (table["terminated"][-1].as_py() or table["truncated"][-1].as_py()):
+                continue  # Another program has grouped the rows anew.
+            table, waiting = pa.concat_tables(waiting), []
+            terminated, truncated, unsure = (
+                table[name].to_numpy() for name in ("terminated", "truncated", "maybe_truncated")
+            )
+            ends = np.flatnonzero(terminated | truncated)
+            final = (observation := _array(table, spaces.observations))[ends]
+            for where, name, leaf in _leaves(spaces.observations):
+                lists = table[f"final_{name}"].combine_chunks()
+                known = lists.is_valid().to_numpy(zero_copy_only=False)[ends]
+                field(final, where)[known] = _flat(lists).reshape(-1, *leaf.shape)
+            mask = _flat(table[MASK].combine_chunks()).reshape(len(table), -1) if MASK in names else None
+            reward, log_prob = table["reward"].to_numpy(), table["log_prob"].to_numpy()
+            ending = (terminated[ends] + unsure[ends].astype(np.int8)).astype(np.int8)
+            block = Block(
+                observation,
+                _array(table, spaces.actions),
+                reward,
+                log_prob,
+                mask,
+                None,
+                np.diff(ends, prepend=-1),
+                ending,
+                final,
+                known,
+            )
+            if not np.array_equal(block.t, table["t"].to_numpy()):
+                raise PacelineError(f"{path} has lost rows, or had them reordered. Use the file as it was written.")
+            yield block
+    if any(map(len, waiting)):
+        raise PacelineError(f"{path} ends in the middle of an episode. Use the file as it was written.")
+
+
+def _leaves(layout: Layout) -> list[tuple[tuple, str, Any]]:
+    return [(path, ".".join(map(str, (layout.name, *path))), leaf) for path, leaf in layout.leaves]
+
+
+def _columns(array: np.ndarray, layout: Layout) -> dict[str, Any]:
+    columns: dict[str, Any] = {}
+    for path, name, leaf in _leaves(layout):
+        values = field(array, path).reshape(len(array), -1)
+        if values.shape[1] > MOST_ENTRIES_APART:
+            columns[name] = _lists(values, np.ones(len(values), bool))
+        else:
+            columns |= {f"{name}[{entry}]" if leaf.shape else name: own for entry, own in enumerate(values.T.copy())}
+    return columns
+
+
+def _array(table: pa.Table, layout: Layout) -> np.ndarray:
+    array = layout.zeros(len(table))
+    for path, name, leaf in _leaves(layout):
+        if (size := int(np.prod(leaf.shape))) > MOST_ENTRIES_APART:
+            values = _flat(table[name].combine_chunks())
+        else:
+            values = np.array([table[f"{name}[{entry}]" if leaf.shape else name].to_numpy() for entry in range(size)]).T
+        field(array, path)[...] = values.reshape(len(table), *leaf.shape)
+    return array
+
+
+def _lists(values: np.ndarray, there: np.ndarray) -> pa.Array:
+    """`values` has a row for each that is `there`, and the others are null."""
+    offsets = np.append(0, there.cumsum()) * int(np.prod(values.shape[1:]))
+    return pa.LargeListArray.from_arrays(offsets, values.ravel(), mask=pa.array(~there))
+
+
+def _flat(lists: pa.Array) -> np.ndarray:
+    return lists.flatten().to_numpy(zero_copy_only=False)

@@ -1,0 +1,186 @@
+"""CSV, and JSON with a step or one of RLlib's batches on each line."""
+
+import csv
+import json
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from itertools import groupby
+from typing import IO, Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from paceline.errors import PacelineError, suggest
+from paceline.formats.blocks import BLOCK_BYTES, arrays_in, in_batches, joined
+from paceline.formats.cells import CellError, Frame, numbers
+from paceline.formats.columns import could_be_header
+from paceline.formats.packed import unpack
+
+MOST_LINE_BYTES, MOST_TITLE_LINES = 1_000_000_000, 30
+_LAZILY, _EAGERLY = msgspec.json.Decoder(dict[str, msgspec.Raw]), msgspec.json.Decoder()
+
+Opener = Callable[[], Any]  # Of a binary file.
+
+
+def read_csv(opener: Opener, name: str, given: Mapping[str, Any]) -> Iterator[Frame]:
+    with opener() as file:
+        skipped, separator, header = _find_header([file.readline(BLOCK_BYTES) for _ in range(MOST_TITLE_LINES)], given)
+    if twice := next((cell for cell in header if cell and header.count(cell) > 1), None):
+        raise PacelineError(f"{name}, line {skipped}, has two columns named {twice!r}. Rename or remove one.")
+    blank, wrong, places = list[int](), list[Any](), [str(place) for place in range(len(header))]
+
+    def misfit(row: Any) -> str:
+        if row.text.strip(f'{separator} \t"'):
+            wrong.append(row)
+            return "error"
+        blank.append(row.number)
+        return "skip"
+
+    options = (
+        pyarrow.csv.ReadOptions(use_threads=False, block_size=BLOCK_BYTES, skip_rows=skipped, column_names=places),
+        pyarrow.csv.ParseOptions(
+            delimiter=separator, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=misfit
+        ),
+        pyarrow.csv.ConvertOptions(
+            column_types=dict.fromkeys(places, pa.string()), strings_can_be_null=True, null_values=[""]
+        ),
+    )
+    try:
+        with opener() as file:
+            record, extra_lines = skipped, 0
+            for batch in pyarrow.csv.open_csv(file, *options):
+                records = np.setdiff1d(record + 1 + np.arange(len(batch) + len(blank)), blank)[: len(batch)]
+                cells = [pc.utf8_trim_whitespace(column) for column in batch.columns]
+                used = np.any([pc.binary_length(column).fill_null(0).to_numpy() for column in cells], axis=0)
+                breaks = sum(pc.count_substring(column, "\n").fill_null(0).to_numpy() for column in batch.columns)
+                lines = records + extra_lines + np.cumsum(breaks) - breaks
+                record, extra_lines = records.max(initial=record), extra_lines + int(np.sum(breaks))
+                if used.any():
+                    columns = {
+                        title: partial(column.filter, used)
+                        for title, column in zip(header, cells, strict=True)
+                        if title
+                    }
+                    yield Frame(name, "csv", columns, lines[used], "line", decimal_commas=separator != ",")
+    except pa.ArrowInvalid as error:
+        if wrong:
+            cause = f"{wrong[0].actual_columns} cells, and the header has {len(header)}: {wrong[0].text!r:.80}"
+            raise PacelineError(f"{name}, line {wrong[0].number + extra_lines}, has {cause}.") from None
+        if "UTF8" in str(error):
+            raise UnicodeError from error
+        if not str(error).startswith(("Empty CSV", "Could not skip")):  # It has no rows.
+            raise
+
+
+def _find_header(lines: list[bytes], given: Mapping[str, Any]) -> tuple[int, str, list[str]]:
+    """How many lines it ends after, its separator and its cells. A title above it has fewer."""
+    best: tuple = ((False, 0), 1, ",", [])
+    for number, line in enumerate(b"".join(lines).splitlines()[:MOST_TITLE_LINES], 1):
+        for separator in ",;\t|":
+            cells = [cell.strip() for cell in next(csv.reader([line.decode("utf-8-sig")], delimiter=separator), [])]
+            if (rank := (could_be_header(cells, given), sum(map(bool, cells)))) > best[0]:
+                best = (rank, number, separator, cells)
+    return best[1:]
+
+
+def read_json(opener: Opener, name: str, policy: str | None) -> Iterator[Frame]:
+    with opener() as file:
+        pieces = (piece for number, line in _lines(file, name) for piece in _pieces(line, number, name, policy))
+        for (is_batch, names, owner), same in groupby(pieces, lambda piece: piece[0]):
+            for some in in_batches(same, lambda piece: piece[1]):
+                lines, records = np.array([piece[2] for piece in some]), [piece[3] for piece in some]
+                if is_batch:
+                    yield _of_batches(name, names, owner, lines, records)
+                    continue
+                keys = dict.fromkeys(key for record in records for key in record)
+                columns = {key: partial(_cells, records, key) for key in keys}
+                yield Frame(name, "rllib-json" if "eps_id" in keys else "json", columns, lines, "line")
+
+
+def _lines(file: IO[bytes], name: str) -> Iterator[tuple[int, bytes]]:
+    for number, line in enumerate(iter(partial(file.readline, MOST_LINE_BYTES), b""), 1):
+        if len(line) == MOST_LINE_BYTES:
+            raise PacelineError(
+                f"{name}, line {number}, is over {MOST_LINE_BYTES:,} bytes. Save it in smaller batches."
+            )
+        line = line.removeprefix(b"\xef\xbb\xbf") if number == 1 else line
+        if line.lstrip(b" \t")[:1] == b"[":  # One list of all the steps, whose places stand for lines.
+            yield from enumerate(
+                (json.dumps(step).encode() for step in _parsed(line + file.read(MOST_LINE_BYTES), name, number)), 1
+            )
+        elif not line.isspace():
+            yield number, line
+
+
+def _parsed(line: bytes, name: str, number: int) -> Any:
+    try:
+        return json.loads(line.decode())
+    except json.JSONDecodeError as error:
+        where = f"{name}, line {number + error.lineno - 1 if error.pos < len(line.rstrip()) else number}"
+        raise PacelineError(f"{where}, is not JSON: {error.msg}. Each line must be one whole object.") from None
+
+
+def _pieces(line: bytes, number: int, name: str, policy: str | None) -> Iterator[tuple]:
+    """Each has what it must share with those that it is read with, its size, its line and its record."""
+    record: Any
+    try:
+        record = _LAZILY.decode(line)
+    except msgspec.MsgspecError:
+        record = _parsed(line, name, number)  # Python writes NaN, which is not JSON.
+    if not isinstance(record, dict):
+        raise PacelineError(f"{name}, line {number}, must be an object with a step's columns, not {record!r:.80}.")
+    kind = _value(record.get("type"))
+    if kind == "SampleBatch":
+        del record["type"]
+        yield (True, tuple(sorted(record)), None), len(line), number, record
+    elif kind == "MultiAgentBatch":
+        batches = _value(record["policy_batches"])
+        for owner in batches if policy is None else batches.keys() & {policy}:
+            yield (True, tuple(sorted(batches[owner])), owner), len(line) // len(batches), number, batches[owner]
+    else:
+        yield (False, (), None), len(line), number, record
+
+
+def _value(cell: Any) -> Any:
+    return _EAGERLY.decode(cell) if type(cell) is msgspec.Raw else cell
+
+
+def _cells(records: list[dict], key: str) -> list[Any]:
+    return [_value(record.get(key)) for record in records]
+
+
+def _of_batches(name: str, keys: tuple[str, ...], owner: str | None, lines: np.ndarray, records: list[dict]) -> Frame:
+    def unpacked(key: str, number: int, cell: Any) -> Any:
+        try:
+            return unpack(cell) if isinstance(cell, str) else cell
+        except ValueError as error:
+            raise PacelineError(f"{name}, line {lines[number]}: {key} cannot be unpacked: {error}.") from None
+
+    def count(part: Any) -> int:
+        return len(part) if isinstance(part, list) else len(np.atleast_1d(arrays_in(numbers(part))[0]))
+
+    def parts(key: str) -> list[Any]:
+        return [unpacked(key, number, cell) for number, cell in enumerate(_cells(records, key))]
+
+    def column(key: str) -> Any:
+        own = parts(key)
+        for line, part, size in zip(lines, own, sizes, strict=True):
+            if count(part) != size:
+                raise PacelineError(f"{name}, line {line}: {key} has {count(part)} entries, and rewards has {size}.")
+        if all(isinstance(part, list) for part in own):
+            return [cell for part in own for cell in part]
+        try:
+            return joined(list(map(numbers, own)))
+        except (ValueError, KeyError, IndexError):
+            raise CellError(0, "changes its shape on a line from here on") from None
+
+    if "rewards" not in keys:
+        raise PacelineError(f"{name}, line {lines[0]}, has no rewards. {suggest('rewards', keys)}")
+    sizes, columns = list(map(count, parts("rewards"))), {key: partial(column, key) for key in keys}
+    if owner is not None:  # Policies may number their agents alike.
+        agents = columns.get("agent_index", lambda: [0] * sum(sizes))
+        columns["agent_index"] = lambda: [f"{owner} {agent}" for agent in agents()]  # type: ignore[assignment]
+    return Frame(name, "rllib-json", columns, lines.repeat(sizes), "line")

@@ -1,0 +1,278 @@
+"""Tables as people save them."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Discrete
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from logs import outline, small_blocks
+
+from paceline import BC, PacelineError, Trainer, estimate, load, read
+from paceline.cli import main
+
+HEADER = "episode,t,obs_0,obs_1,action,reward,terminated,probability"
+ROWS = ["a,0,0.5,1,0,1.5,false,0.25", "a,1,1.5,2,1,-2,true,0.5", "b,0,2.5,3,1,0.25,false,1", "b,1,3.5,4,0,4,false,0.5"]
+CLEAN = [
+    ([0.5, 1, 1.5, 2, 1.5, 2], [0, 1], [1.5, -2], "terminated"),
+    ([2.5, 3, 3.5, 4, 3.5, 4], [1, 0], [0.25, 4], "truncated"),
+]
+TEXT = "\n".join([HEADER, *ROWS]) + "\n"
+
+
+def table(text, name="log.csv"):
+    Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return name
+
+
+def reordered(text, order):
+    return "".join(",".join(line.split(",")[place] for place in order) + "\n" for line in text.splitlines())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        TEXT,
+        TEXT.rstrip(),
+        "\ufeff" + TEXT.replace("\n", "\r\n"),
+        TEXT.replace("\n", "\r"),
+        TEXT.replace(",", ";"),
+        TEXT.replace(",", "\t"),
+        TEXT.replace(",", ";").replace(".", ","),
+        TEXT.replace(",", " , "),
+        TEXT.upper().replace("OBS_", "Obs "),
+        "Robot log, March\n\n" + TEXT.replace("\nb,0", "\n\n,,,,,,,\n  \nb,0") + "\n\n",
+        "Robot log,,,,,,,\n" + TEXT,
+        TEXT.replace("\n", ",,\n"),
+        "\n".join([HEADER, *(ROWS[place] for place in (0, 2, 3, 1))]),
+        "\n".join([HEADER, *(ROWS[place] for place in (1, 0, 3, 2))]),
+        reordered("\n".join([HEADER, *(ROWS[place] for place in (0, 2, 3, 1))]), [7, 3, 2, 0, 4, 5, 6]),
+        TEXT.replace("false", "0").replace("true", "1.0").replace("a,", '"a, b",'),
+        TEXT.replace("obs_0,obs_1", "obs")
+        .replace("0.5,1,", '"[0.5, 1]",')
+        .replace("1.5,2,", "[1.5 2. ],")
+        .replace("2.5,3,", '"(2.5, 3)",')
+        .replace("3.5,4,", '"[ 3.5  4]",'),
+    ],
+    ids=range(17),
+)
+def test_a_table_as_people_save_it_gives_the_clean_result(text, caplog):
+    dataset = read(table(text))
+    assert outline(dataset) == CLEAN and np.exp(dataset.episodes[0].log_probs).tolist() == [0.25, 0.5]
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("1.5,2,1", "1.5x,2,1", r"log.csv, line 5: obs_0 is '1.5x', not a number"),
+        ("1.5,2,1", ",2,1", "line 5: obs_0 is empty"),
+        (",-2,", ",inf,", "line 5: reward is infinite"),
+        (",-2,", ",,", "line 5: reward is empty"),
+        ("2,1,-2", "2,,-2", "line 5: action is empty"),
+        ("true,0.5", "true", "line 5, has 7 cells, and the header has 8"),
+        ("true,0.5", "2,0.5", "line 5: terminated is 2.0, and must be true, false"),
+        ("true,0.5", "true,0", "line 5: probability is 0.0, and must be above 0"),
+        ("true,0.5", "true,50", "line 5: the action's probability is over 1"),
+        ("\nb,1", "\n,1", "line 7: episode is empty"),
+        ("b,1,3.5", "b,0,3.5", "line 7 has a step that its episode has had already"),
+        ("4,false,0.5\n", "4,false,0.5\nb,2,1,1,0,0,0,1\nb,4,1,1,0,0,0,1\n", "line 9 comes after a gap"),
+        ("reward,", "rewrd,", "no column for the reward"),
+        ("probability", "Reward", r"the columns \['reward', 'Reward'\], which have one name"),
+        ("probability", "rew", "the reward could be any of"),
+        ("obs_0,obs_1", "speed,angle", r"no column for the observation among \['episode', 't', 'speed'"),
+    ],
+)
+@pytest.mark.parametrize("in_pieces", [False, True])
+def test_a_bad_row_is_reported_by_its_line(old, new, message, in_pieces, monkeypatch):
+    if in_pieces:
+        small_blocks(monkeypatch, 1)
+    with pytest.raises(PacelineError, match=message):
+        read(table("Title\n" + TEXT.replace(old, new).replace("\na,1", "\n\na,1")))
+
+
+def test_lines_are_counted_past_cells_of_several_lines_and_over_many_blocks(monkeypatch):
+    small_blocks(monkeypatch, 1)
+    rows = [f'{n},0.5,1,2,"two\nlines"' if n % 7 == 0 else f"{n},0.5,1,2,\n" for n in range(100)]
+    with pytest.raises(PacelineError, match="line 202: reward is 'x'"):
+        read(table("\n".join(["episode,obs,action,reward,note", *rows, "0,1,1,x,"])))
+
+
+def test_what_could_be_read_in_two_ways_is_refused():
+    for text, message in [
+        ("obs;action;reward\n1;0;1,250\n2;1;3", "line 2: reward is '1,250', whose comma may mark thousands"),
+        ('obs,action,reward\n1,0,"1,5"', "line 2: reward is '1,5', not a number"),
+        (TEXT.encode("utf-16"), "not UTF-8"),
+        (TEXT.replace("b,1", "é,1").encode("latin-1"), "not UTF-8"),
+        (HEADER, "no steps in"),
+    ]:
+        with pytest.raises(PacelineError, match=message):
+            read(table(text))
+    with pytest.raises(PacelineError, match=r"line 3: the action holds 1.0, which is not in Discrete\(1\)"):
+        read(table(TEXT), action_space=Discrete(1))
+    with pytest.raises(PacelineError, match=r"line 3: the action \[1.\] is outside Box"):
+        read(table(TEXT), action_space=Box(-0.5, 0.5, (1,)))
+
+
+def test_ids_that_each_file_uses_again_are_told_from_episodes_that_go_on():
+    assert outline(read([table(TEXT, "1.csv"), table(TEXT, "2.csv")])) == CLEAN * 2
+    halves = [table("\n".join([HEADER, *ROWS[start::2]]), f"{start}.csv") for start in (0, 1)]
+    assert outline(read(halves)) == CLEAN
+    without_t = reordered(TEXT, [0, 2, 3, 4, 5, 6])
+    with pytest.raises(PacelineError, match=r"2.csv, line 4 has the episode id of an unfinished one in another file"):
+        read([table(without_t, "1.csv"), table(without_t, "2.csv")])
+
+
+def test_shuffled_transitions_are_not_joined(caplog):
+    text = "obs,action,reward,next_obs,done\n0.5,0,1,1.5,0\n1.5,0,1,2.5,0\n7.5,1,1,8.5,0\n2.5,1,1,3.5,1"
+    assert [each[0] for each in outline(read(table(text)))] == [[0.5, 1.5, 2.5], [7.5, 8.5], [2.5, 3.5]]
+    assert "2 rows do not follow" in caplog.text
+    with pytest.raises(PacelineError, match="line 4 has an observation that is not the next one"):
+        read(table(text.replace("\n", "\n9,").replace("obs,", "episode,obs,", 1)))
+
+
+@settings(derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck))
+@given(st.lists(st.tuples(st.integers(1, 6), st.booleans()), min_size=1, max_size=8), st.randoms(), st.booleans())
+def test_episodes_come_whole_from_any_order_and_any_files(monkeypatch, episodes, random, timed):
+    small_blocks(monkeypatch, 1)
+    rows = [
+        (n, t, n + t / 8, t % 2, n, int(ends and t == length - 1), n + (t + 1) / 8)
+        for n, (length, ends) in enumerate(episodes)
+        for t in range(length)
+    ]
+    rows.sort(key=lambda row: random.random() + (0 if timed else row[1]))
+    cut, header = random.randint(0, len(rows)), f"episode,{'t' if timed else 'x'},obs,action,reward,terminated,next_obs"
+    files = [
+        table("\n".join([header, *(",".join(map(str, row)) for row in part)]), f"{n}.csv")
+        for n, part in enumerate((rows[:cut], rows[cut:]))
+    ]
+    assert sorted(outline(read(files))) == [
+        (
+            [n + t / 8 for t in range(length + 1)],
+            [t % 2 for t in range(length)],
+            [n] * length,
+            "terminated" if ends else "truncated",
+        )
+        for n, (length, ends) in enumerate(episodes)
+    ]
+
+
+def shop(rows, order=(0, 1, 2, 3, 4, 5), name="shop.csv"):
+    return table(reordered("\n".join(["Age,City,Offer,Paid,Chance,Paid later", *rows]), order), name)
+
+
+COLUMNS = {"observation": ["age", "city"], "action": "offer", "reward": "paid", "probability": "chance"}
+SALES = [
+    f"{age},{city},{offer},1,0.5,9"
+    for age in (20, 60)
+    for city, offer in (("Oslo", "hat"), ("Rome", "fan"), ("Bern", "cap"))
+]
+
+
+def test_columns_categories_and_action_ids_travel_in_the_policy(caplog):
+    dataset = read(shop(SALES), columns=COLUMNS)
+    assert (
+        dataset.unused_columns == ["Paid later"]
+        and "not used: 'Paid later'" in caplog.text
+        and "one step" in caplog.text
+    )
+    dataset.write("shop.parquet")
+    read("shop.parquet").write("shop")
+    Trainer(BC(hidden=(8,), batch=16, learning_rate=0.03), data="shop", out="run", loggers=[]).train(100)
+    agent = load("run/last")
+    assert [agent.act({"city": city, "AGE": 30, "other": 0}) for city in ("Rome", "Oslo")] == ["fan", "hat"]
+    assert agent.act({"City": "Lima", "Age": 30}) in ("hat", "fan", "cap")
+    assert agent.log_prob([{"City": "Bern", "Age": 20}] * 2, ["cap", "fan"]).round().tolist()[0] == 0
+
+    # The policy sells fans in Rome. It has never heard of Lima or of kites, and no other row has its action.
+    later = shop(
+        ["20,Rome,fan,4,0.5,0", "20,Rome,kite,100,0.5,0", "60,Lima,kite,100,1,0", "60,Oslo,fan,100,0.5,0"],
+        (5, 4, 3, 2, 1, 0),
+        "b.csv",
+    )
+    for data in (later, read(later, like=agent), read(later, columns=COLUMNS | {"observation": ["city", "age"]})):
+        assert estimate(agent, data, estimators="is")["is"].value == 2 * 4 / 4
+    with pytest.raises(PacelineError, match="no column 'City' for the observation"):
+        estimate(agent, shop(SALES, (0, 2, 3, 4)))
+    with pytest.raises(PacelineError, match="The row has no 'City'"):
+        agent.act({"Age": 3})
+
+
+def test_numbers_as_categories_and_as_action_ids():
+    dataset = read(
+        table("zip,arm,reward\n1001,17,1\n2002.0,5,0\n1001,17,1"), columns={"observation": "zip", "categorical": "zip"}
+    )
+    assert (dataset.described.table.categories, dataset.described.table.actions) == ({"zip": ["1001", "2002"]}, [5, 17])
+    assert [each[:2] for each in outline(dataset)] == [([0, 0], [1]), ([1, 1], [0]), ([0, 0], [1])]
+    assert outline(read("log.csv", columns={"observation": "zip"}, action_space=Discrete(20)))[0][1] == [17]
+    with pytest.raises(PacelineError, match="'reward' cannot be a feature"):
+        read("log.csv", columns={"observation": ["zip", "reward"], "reward": "reward"})
+
+
+def test_a_wildcard_never_takes_the_outcome_as_a_feature():
+    assert read(
+        table(TEXT.replace("obs_0,obs_1", "speed,angle")), columns={"observation": "*"}
+    ).described.table.features == ["angle", "speed"]
+
+
+def test_a_dataframe_parquet_and_json_lines_give_what_the_csv_does():
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.read_csv(table(TEXT))
+    frame.to_parquet("log.parquet")
+    frame.to_json("log.jsonl", orient="records", lines=True)
+    frame.to_csv("indexed.csv")
+    vectors = frame.assign(obs=list(frame[["obs_0", "obs_1"]].to_numpy())).drop(columns=["obs_0", "obs_1"])
+    dated = frame.assign(t=pandas.to_datetime(frame["t"], unit="D")).iloc[[1, 0, 3, 2]]
+    dated.to_csv("dated.csv")
+    for source in (
+        frame,
+        frame.set_index(["episode", "t"]),
+        vectors,
+        dated,
+        "log.parquet",
+        "log.jsonl",
+        "indexed.csv",
+        "dated.csv",
+    ):
+        assert outline(read(source)) == CLEAN
+    with pytest.raises(PacelineError, match="The DataFrame, row 3: reward is empty"):
+        read(frame.assign(reward=[1, 2, None, 4]))
+
+
+def test_the_commands_take_columns(capsys):
+    flags = [
+        word for role, names in COLUMNS.items() for word in ("--column", f"{role}={','.join(np.atleast_1d(names))}")
+    ]
+    assert main(["data", "info", shop(SALES), *flags, "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert (found["features"], found["categorical"], found["action_ids"]) == (
+        ["Age", "City"],
+        ["City"],
+        ["cap", "fan", "hat"],
+    )
+    assert (
+        main(
+            [
+                "train",
+                "bc",
+                "--data",
+                "shop.csv",
+                *flags,
+                "--hidden",
+                "8",
+                "--batch",
+                "16",
+                "--learning-rate",
+                "0.03",
+                "--steps",
+                "100",
+                "--out",
+                "run",
+            ]
+        )
+        == 0
+    )
+    assert main(["ope", "run/best", shop(SALES, (5, 4, 3, 2, 1, 0)), "--estimators", "wis"]) == 0
+    assert "UNRELIABLE" in capsys.readouterr().out
