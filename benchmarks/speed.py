@@ -22,6 +22,7 @@ REQUIREMENTS = {
     "sb3": [*TORCH, "stable-baselines3==2.9.2", "sbx-rl==0.28.0", "ale-py", "opencv-python-headless"],
     "tianshou": [*TORCH, "tianshou==2.1.0"],
     "rllib": [*TORCH, "ray[rllib]==2.61.0", "pettingzoo==1.28.0", "mpe2==1.2.0"],
+    "d3rlpy": ["torch==2.13.0", "d3rlpy==2.8.1"],
     "rejax": ["rejax==0.1.3", "gymnax==0.0.9"],
 }
 # Each library's environment, and its timer.
@@ -32,6 +33,7 @@ TIMERS = {
     "tianshou": ("tianshou", ["time_tianshou.py"]),
     "rllib": ("rllib", ["time_rllib.py"]),
     "rejax": ("rejax", ["time_rejax.py"]),
+    "d3rlpy": ("d3rlpy", ["time_d3rlpy.py"]),
     "random": (None, ["time_random.py"]),
 }
 BASELINES = ("paceline", "sbx", "sb3")
@@ -100,7 +102,7 @@ def main():
     for name in options.workloads:
         work = WORKLOADS[name]
         print_rates(name, [each for each in libraries if each in ("paceline", *work.peers)], name, options.seconds)
-        if not (work.epochs or work.compiled):
+        if not (work.epochs or work.compiled or work.env == "logs"):
             print_rates(f"{name}, rollout {LONG_ROLLOUT}", baselines, name, options.seconds, LONG_ROLLOUT)
     print_header("seconds to the score", baselines)
     for name in options.scores:

@@ -104,6 +104,8 @@ def test_what_could_be_read_in_two_ways_is_refused():
     for text, message in [
         ("obs;action;reward\n1;0;1,250\n2;1;3", "line 2: reward is '1,250', whose comma may mark thousands"),
         ('obs,action,reward\n1,0,"1,5"', "line 2: reward is '1,5', not a number"),
+        ("obs;action;reward\n0,5;0;1.250", "line 2: reward is '1.250', in a file that has decimal commas"),
+        ("obs,action,reward\n1,0,(2.5)", "line 2: reward is '.2.5.', not a number"),
         (TEXT.encode("utf-16"), "not UTF-8"),
         (TEXT.replace("b,1", "é,1").encode("latin-1"), "not UTF-8"),
         (HEADER, "no steps in"),
@@ -182,7 +184,7 @@ def test_columns_categories_and_action_ids_travel_in_the_policy(caplog):
     read("shop.parquet").write("shop")
     Trainer(BC(hidden=(8,), batch=16, learning_rate=0.03), data="shop", out="run", loggers=[]).train(100)
     agent = load("run/last")
-    assert [agent.act({"city": city, "AGE": 30, "other": 0}) for city in ("Rome", "Oslo")] == ["fan", "hat"]
+    assert [agent.act({"city": city, "AGE": 30, "other": 0}) for city in ("Rome", "OSLO ")] == ["fan", "hat"]
     assert agent.act({"City": "Lima", "Age": 30}) in ("hat", "fan", "cap")
     assert agent.log_prob([{"City": "Bern", "Age": 20}] * 2, ["cap", "fan"]).round().tolist()[0] == 0
 
@@ -198,6 +200,11 @@ def test_columns_categories_and_action_ids_travel_in_the_policy(caplog):
         estimate(agent, shop(SALES, (0, 2, 3, 4)))
     with pytest.raises(PacelineError, match="The row has no 'City'"):
         agent.act({"Age": 3})
+
+
+def test_categories_that_differ_only_in_case_are_named(caplog):
+    read(shop([*SALES, "20,OSLO,hat,1,0.5,9"]), columns=COLUMNS)
+    assert "In City, 'Oslo' and 'OSLO' differ only in case" in caplog.text
 
 
 def test_numbers_as_categories_and_as_action_ids():

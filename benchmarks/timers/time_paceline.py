@@ -2,13 +2,41 @@
 
 import sys
 
-from workloads import EPSILON, REPLAY_CAPACITY, SCORE_TASKS, RateClock, chosen, time_to_score
+import numpy as np
+from workloads import (
+    EPSILON,
+    REPLAY_CAPACITY,
+    SCORE_TASKS,
+    RateClock,
+    chosen,
+    random_logs,
+    time_to_score,
+    write_json_logs,
+)
 
+import paceline
 from paceline import DQN, PPO, SAC, Trainer, evaluate, preset
+
+
+def reading(work, clock):
+    path, steps = write_json_logs(packed="packed" in work.algorithm), 0
+    while clock.running(steps):
+        steps += paceline.read(path, step_limit=200).steps
+
+
+def offline(work, clock):
+    np.savez("logs.npz", **dict(zip(("obs", "actions", "rewards", "terminals"), random_logs(), strict=True)))
+    algorithm = getattr(paceline, work.algorithm.upper())(hidden=work.hidden, batch=work.batch, rollout=20)
+    for report in Trainer(algorithm, data="logs.npz").iterate(10**9):
+        if not clock.running(report.steps):
+            break
 
 
 def rate(name, seconds, rollout=None):
     work = chosen(name, rollout)
+    if work.env == "logs":
+        (reading if work.algorithm.startswith("read") else offline)(work, RateClock(work, seconds))
+        return
     shared = {"hidden": work.hidden, "rollout": work.rollout, "preprocess": "atari" if work.atari else ()}
     replay = {
         "batch": work.batch,

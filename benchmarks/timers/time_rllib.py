@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from workloads import REPLAY_CAPACITY, RateClock, chosen, make_game
+from workloads import REPLAY_CAPACITY, RateClock, chosen, make_game, write_json_logs
 
 
 def configure(work):
@@ -68,8 +68,14 @@ def rllib_game(name):
 def rate(name, seconds):
     import ray
 
+    if (work := chosen(name)).env == "logs":
+        from ray.rllib.offline.json_reader import JsonReader
+
+        reader, clock, steps = JsonReader(write_json_logs("packed" in work.algorithm)), RateClock(work, seconds), 0
+        while clock.running(steps):
+            steps += sum(batch.count for batch in reader.read_all_files())
+        return
     ray.init(include_dashboard=False, log_to_driver=False)
-    work = chosen(name)
     algorithm, clock = configure(work).build_algo(), RateClock(work, seconds)
     while clock.running(algorithm.train()["env_runners"]["num_env_steps_sampled_lifetime"]):
         pass

@@ -1,4 +1,4 @@
-"""The workloads, stated once for every library, and the clock that times them. Standard library only."""
+"""The workloads, stated once for every library, and the clock that times them."""
 
 import json
 import time
@@ -51,6 +51,12 @@ WORKLOADS = {
         "ppo", "classic/connect_four-v3", 16, (64, 64), 256, 128, epochs=4, peers=("rllib", "random")
     ),
 }
+# On random logs, where a step is an update.
+WORKLOADS |= {
+    name: Workload(name, "logs", 1, (256, 256), 256, 1, peers=("d3rlpy",)) for name in ("bc", "iql", "td3bc", "cql")
+}
+WORKLOADS["read-json"] = Workload("read", "logs", 1, (), 0, 1, peers=("rllib",))
+WORKLOADS["read-packed-json"] = Workload("read packed", "logs", 1, (), 0, 1, peers=("rllib",))
 REPLAY_CAPACITY, EPSILON = 100_000, 0.05
 
 
@@ -75,6 +81,39 @@ def make_game(name):
     return pettingzoo.make("parallel" if name.startswith("mpe/") else "aec", name)
 
 
+def random_logs():
+    """Observations, actions, rewards and terminals: 100 episodes of 1,000 steps."""
+    import numpy as np
+
+    rng, count = np.random.default_rng(0), 100_000
+    columns = rng.normal(size=(count, 17)), rng.uniform(-1, 1, (count, 6)), rng.normal(size=count)
+    return *(column.astype(np.float32) for column in columns), np.arange(count) % 1_000 == 999
+
+
+def write_json_logs(packed):
+    """As RLlib writes them, with the columns of its CartPole sample: 250 lines of 200 steps. Gives the path."""
+    import base64
+    import pickle
+    from pathlib import Path
+
+    import lz4.frame
+    import numpy as np
+
+    rng, path = np.random.default_rng(0), Path("logs.json").absolute()
+    with path.open("w") as file:
+        for episode in range(250):
+            seen, t = rng.normal(size=(201, 4)).astype(np.float32), np.arange(200)
+            actions, log_probs = rng.integers(2, size=200), np.float32(-rng.random(200))
+            columns = {"obs": seen[:-1], "new_obs": seen[1:], "actions": actions, "prev_actions": actions, "t": t}
+            columns |= {"rewards": t * 0.0, "prev_rewards": t * 0.0, "dones": t == 199, "eps_id": t * 0 + episode}
+            columns |= {"action_logp": log_probs, "action_prob": np.exp(log_probs), "value_targets": log_probs}
+            line = {name: values.tolist() for name, values in (columns | {"action_dist_inputs": seen[1:, :2]}).items()}
+            for name in ("obs", "new_obs") if packed else ():
+                line[name] = base64.b64encode(lz4.frame.compress(pickle.dumps(columns[name], 5))).decode()
+            file.write(json.dumps({"type": "SampleBatch"} | line) + "\n")
+    return str(path)
+
+
 def chosen(name, rollout=None):
     return WORKLOADS[name]._replace(rollout=int(rollout)) if rollout else WORKLOADS[name]
 
@@ -83,7 +122,7 @@ class RateClock:
     """Tick it after each round. It starts once warm-up and compilation are over."""
 
     def __init__(self, workload, seconds):
-        self._settled = workload.warmup + max(2 * workload.round_steps, 64)
+        self._settled = workload.warmup + max(2 * workload.round_steps, 10 if workload.env == "logs" else 64)
         self._seconds, self._start = float(seconds), None
 
     def running(self, steps):

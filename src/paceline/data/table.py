@@ -1,5 +1,6 @@
 """How the columns of a table become observations and actions. It travels with a dataset, and then with its policies."""
 
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple, Self
@@ -21,14 +22,16 @@ class Labels(NamedTuple):
     codes: np.ndarray
 
     def coded_by(self, known: list[str]) -> np.ndarray:
-        """As places in `known`. One that is not there gets the place after them."""
-        places = {name: place for place, name in enumerate(known)}
-        return np.array([places.get(name, len(known)) for name in self.names], np.int64)[self.codes]
+        """As places in `known`. One that is not there, in any letter case, gets the place after them."""
+        places = {name.casefold(): place for place, name in enumerate(known)}
+        places |= {name: place for place, name in enumerate(known)}
+        found = [places.get(name, places.get(name.casefold(), len(known))) for name in self.names]
+        return np.array(found, np.int64)[self.codes]
 
 
 def label(value: Any) -> str:
     """One spelling for 3, 3.0 and " 3", since files and frames give a category as any of them."""
-    text = "" if value is None or value != value else str(value).strip()
+    text = "" if value is None or value != value else unicodedata.normalize("NFKC", str(value)).strip()
     whole, _, fraction = text.partition(".")
     return whole if whole.lstrip("-").isdigit() and not fraction.strip("0") else text
 

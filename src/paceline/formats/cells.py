@@ -16,6 +16,7 @@ from paceline.formats.packed import PREFIX, unpack
 
 _WORDS = dict.fromkeys(("", "na", "n/a", "#n/a", "null", "none"), np.nan)
 _WORDS |= dict.fromkeys(("true", "t", "yes", "y"), 1.0) | dict.fromkeys(("false", "f", "no", "n"), 0.0)
+_BRACKETS, _THOUSANDS = str.maketrans("()", "[]"), r"[-+]?[1-9]\d{{0,2}}({}\d{{3}})+"
 
 
 class Frame(NamedTuple):
@@ -27,7 +28,7 @@ class Frame(NamedTuple):
     lines: np.ndarray  # Where each row is, counted from 1.
     unit: str = "row"
     described: Any = None  # The spaces and table that the file declares.
-    decimal_commas: bool = False  # Whether a comma in a cell may be one.
+    decimal_commas: bool = False  # Whether any of its numbers has one.
 
     def place(self, row: int) -> str:
         return f"{self.file}, {self.unit} {self.lines[row]}"
@@ -50,7 +51,8 @@ def numbers(column: Any, decimal_commas: bool = False) -> Tree:
         return tuple(numbers(part, decimal_commas) for part in column)
     if isinstance(column, pa.Array):
         with suppress(pa.ArrowException, ValueError):
-            return _from_arrow(column)
+            if not decimal_commas:
+                return _from_arrow(column)
         column = column.to_pylist()
     with suppress(ValueError, OverflowError):
         if (array := np.asarray(column)).dtype.kind in "biuf":
@@ -138,27 +140,30 @@ def _value(cell: Any) -> Any:
     if isinstance(cell, str):
         if (text := cell.strip()).startswith(PREFIX):
             cell = unpack(text)
-        elif text[:1] in ("[", "("):  # JSON, or as Python or NumPy prints it.
+        elif text[:1] == "[" or (text[:1] == "(" and "," in text):  # JSON, or as Python or NumPy prints it.
             cell = json.loads(
                 re.sub(r"(?<=[\w\]])\s+(?=[-\w\[])", ",", re.sub(r"(?<=\d)\.(?!\d)", "", text.translate(_BRACKETS)))
             )
         else:
-            return _WORDS[text.lower()] if text.lower() in _WORDS else float(text.replace("_", "?"))
+            return (
+                _WORDS[text.lower()]
+                if text.lower() in _WORDS
+                else float(text.replace("_", "?").replace("\N{MINUS SIGN}", "-"))
+            )
     if isinstance(cell, dict):
         return cell
     array = np.asarray(np.nan if cell is None else cell)
     return array[()] if array.dtype.kind in "biuf" else array.astype(np.float64)[()]
 
 
-_BRACKETS = str.maketrans("()", "[]")
-
-
 def _with_points(cells: list[Any]) -> list[Any]:
     """Where commas are decimal ones. 1,234 could be either, unless another cell of the column settles it."""
     found = [(row, cell.strip()) for row, cell in enumerate(cells) if isinstance(cell, str) and "[" not in cell]
-    if not (commas := [(row, text) for row, text in found if "," in text]):
-        return cells
-    if any("." in text for _, text in found) or all(re.fullmatch(r"[-+]?[1-9]\d{0,2}(,\d{3})+", x) for _, x in commas):
+    commas = [(row, text) for row, text in found if "," in text]
+    for row, text in found:
+        if "." in text and (commas or re.fullmatch(_THOUSANDS.format(r"\."), text)):
+            raise CellError(row, f"is {text!r}, in a file that has decimal commas. Save it with no thousands marks")
+    if commas and all(re.fullmatch(_THOUSANDS.format(","), text) for _, text in commas):
         row, text = commas[0]
         raise CellError(row, f"is {text!r}, whose comma may mark thousands or decimals. Save it with decimal points")
     return [cell.replace(",", ".") if isinstance(cell, str) and "[" not in cell else cell for cell in cells]

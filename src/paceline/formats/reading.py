@@ -157,6 +157,12 @@ class _Reader:
         plain = not any(format.startswith(("rllib", "hdf5", "coach", "obd")) for format in maker.formats)
         if plain and maker.unused:
             log.warning(f"These columns were not used: {', '.join(map(repr, maker.unused))}.")
+        for name, known in (maker.vocabularies | {"the action": maker.action_ids or {}}).items():
+            spellings = {text.casefold(): text for text in known}
+            if other := next((text for text in known if spellings[text.casefold()] != text), None):
+                log.warning(
+                    f"In {name}, {other!r} and {spellings[other.casefold()]!r} differ only in case, and count as two."
+                )
         if maker.one_step:
             log.warning("No column tells episodes apart, so each row was read as an episode of one step.")
         if jumps := self._assembler.jumps:

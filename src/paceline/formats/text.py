@@ -50,7 +50,7 @@ def read_csv(opener: Opener, name: str, given: Mapping[str, Any]) -> Iterator[Fr
     )
     try:
         with opener() as file:
-            record, extra_lines = skipped, 0
+            record, extra_lines, commas = skipped, 0, False
             for batch in pyarrow.csv.open_csv(file, *options):
                 records = np.setdiff1d(record + 1 + np.arange(len(batch) + len(blank)), blank)[: len(batch)]
                 cells = [pc.utf8_trim_whitespace(column) for column in batch.columns]
@@ -58,13 +58,14 @@ def read_csv(opener: Opener, name: str, given: Mapping[str, Any]) -> Iterator[Fr
                 breaks = sum(pc.count_substring(column, "\n").fill_null(0).to_numpy() for column in batch.columns)
                 lines = records + extra_lines + np.cumsum(breaks) - breaks
                 record, extra_lines = records.max(initial=record), extra_lines + int(np.sum(breaks))
+                commas = commas or (separator != "," and any(map(_has_decimal_comma, cells)))
                 if used.any():
                     columns = {
                         title: partial(column.filter, used)
                         for title, column in zip(header, cells, strict=True)
                         if title
                     }
-                    yield Frame(name, "csv", columns, lines[used], "line", decimal_commas=separator != ",")
+                    yield Frame(name, "csv", columns, lines[used], "line", decimal_commas=commas)
     except pa.ArrowInvalid as error:
         if wrong:
             cause = f"{wrong[0].actual_columns} cells, and the header has {len(header)}: {wrong[0].text!r:.80}"
@@ -73,6 +74,10 @@ def read_csv(opener: Opener, name: str, given: Mapping[str, Any]) -> Iterator[Fr
             raise UnicodeError from error
         if not str(error).startswith(("Empty CSV", "Could not skip")):  # It has no rows.
             raise
+
+
+def _has_decimal_comma(cells: pa.Array) -> bool:
+    return bool(pc.any(pc.match_substring_regex(cells, r"^[-+]?[\d.]*,\d+([eE][-+]?\d+)?$")).as_py())
 
 
 def _find_header(lines: list[bytes], given: Mapping[str, Any]) -> tuple[int, str, list[str]]:

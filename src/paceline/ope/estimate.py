@@ -82,7 +82,11 @@ def estimate(
         choices = np.where(foreign, asked.chances.shape[1], choices)
         asked = asked._replace(chances=np.pad(asked.chances, ((0, 0), (0, 1))))
     logs = Evidence(
-        rewards, lengths, gamma, log_ratios, lambda logs: Fitted(own[0], own[1], doubt=_OWN_MODEL) if own else _fit(logs, asked, choices, seed)
+        rewards,
+        lengths,
+        gamma,
+        log_ratios,
+        lambda logs: Fitted(own[0], own[1], doubt=_OWN_MODEL) if own else _fit(logs, asked, choices, seed),
     )
 
     scored = ("sampling" if explore else "greedy") if is_agent else "given"
@@ -195,7 +199,9 @@ def _direct(sampled: Sampled, logs: Evidence, ess: float, unseen: float, scored:
     if (unseen := max(unseen, model.unseen)) > MOST_UNSEEN:
         reason = unseen_actions(unseen)
     enough = max(ess, min(LEAST_ESS, len(logs.lengths)))
-    return replace(judged(sampled, logs, enough, reason or model.doubt, scored, error=model.error, bias=model.bias), ess=ess)
+    return replace(
+        judged(sampled, logs, enough, reason or model.doubt, scored, error=model.error, bias=model.bias), ess=ess
+    )
 
 
 def _around(value: float, other: Any) -> Estimate:

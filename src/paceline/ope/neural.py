@@ -20,6 +20,7 @@ from paceline.ope.targets import Asked
 FOLDS, HIDDEN, BATCH = 5, (64, 64), 128
 # Each sweep regresses on the one before, and so looks one step further.
 UPDATES_A_SWEEP, LEAST_SWEEPS, MOST_SWEEPS = 15, 80, 1_500
+MOST_HORIZON, _EXTRAPOLATION = 50, 0.25
 _RARE_CHANCE, _FAR_DEVIATIONS, _ROWS_AT_ONCE = 0.005, 3.0, 8_192
 
 
@@ -72,7 +73,14 @@ def fit_networks(logs: Evidence, asked: Asked, actions: Any, folds: np.ndarray, 
         firsts.append(_judged(networks, rows, logs.starts[:_ROWS_AT_ONCE])[1].mean())
     error = float(np.std(firsts, ddof=1)) * unit if len(firsts) > 1 else 0.0
     bias = abs(logged[logs.starts].mean() * unit - logs.returns.mean())
-    return Fitted(q * unit, v * unit, error, float(bias), float(unseen.mean()))
+    if longest > 1:  # Errors then feed on each other, and grow with the distance from what the logs can check.
+        bias += _EXTRAPOLATION * abs(v[logs.starts].mean() * unit - logs.returns.mean())
+    doubt = "Models that were fitted to different episodes disagree." if error > logs.returns.std() / 2 else None
+    if (horizon := logs.discounts.sum() / len(folds)) > MOST_HORIZON:
+        doubt = (
+            f"A model's errors add up over {horizon:.0f} discounted steps, and {MOST_HORIZON} is the most. Lower gamma."
+        )
+    return Fitted(q * unit, v * unit, error, float(bias), float(unseen.mean()), doubt)
 
 
 def _values(network: MLP, rows: _Rows) -> tuple[Array, Array]:
@@ -83,6 +91,11 @@ def _values(network: MLP, rows: _Rows) -> tuple[Array, Array]:
     actions = jnp.concatenate([rows.taken[:, None], rows.target], axis=1)
     values = network(jnp.concatenate([rows.features[:, None].repeat(actions.shape[1], 1), actions], axis=2))
     return values[:, 0], values[:, 1:, 0].mean(1)
+
+
+def _bounds(rows: _Rows) -> tuple[Array, Array]:
+    """Of a value for each step to come. The padding adds the 0 of an episode that has ended."""
+    return rows.reward.min(), rows.reward.max()
 
 
 def _habits(network: MLP, rows: _Rows) -> tuple[Array, Array]:
@@ -103,11 +116,13 @@ def _trainer() -> Any:
     adam = Adam(Linear(3e-3, 1e-4, 1_000))
 
     def train(networks: _Networks, rows: _Rows, pool: Array, sweeps: Array, bits: Array) -> _Networks:
+        bounds = _bounds(rows)
+
         def sweep(number: Array, state: tuple) -> tuple:
             drawn = pool[jax.random.randint(as_key(bits.at[0].add(number)), (UPDATES_A_SWEEP * BATCH,), 0, len(pool))]
             now, later = (jax.tree.map(lambda column: column[index], rows) for index in (drawn, drawn + 1))  # noqa: B023
             taken, chosen = _values(state[0].values, later)
-            worth = jnp.stack([chosen, taken[:, 1]], 1) * (now.discount * later.scale)[:, None]
+            worth = jnp.stack([chosen, taken[:, 1]], 1).clip(*bounds) * (now.discount * later.scale)[:, None]
             batches = jax.tree.map(
                 lambda x: x.reshape(UPDATES_A_SWEEP, BATCH, *x.shape[1:]),
                 (now, (now.reward[:, None] + worth) / now.scale[:, None]),
@@ -132,10 +147,13 @@ def _trainer() -> Any:
 @lru_cache
 def _judge() -> Any:
     def judge(networks: _Networks, rows: _Rows, index: Array) -> Array:
-        rows = jax.tree.map(lambda column: column[index], rows)
+        bounds, rows = _bounds(rows), jax.tree.map(lambda column: column[index], rows)
         taken, chosen = _values(networks.values, rows)
         return jnp.stack(
-            [*(rows.scale * x for x in (taken[:, 0], chosen, taken[:, 1])), _habits(networks.habits, rows)[1]]
+            [
+                *(rows.scale * x.clip(*bounds) for x in (taken[:, 0], chosen, taken[:, 1])),
+                _habits(networks.habits, rows)[1],
+            ]
         )
 
     return jit(judge, "medium")

@@ -26,6 +26,7 @@ _MUJOCO_PPO = {"rollout": 256, "initial_std": 0.6, "learning_rate": Linear(3e-4,
 _LANDER_PPO = _preset(1_000_000, 16, rollout=256, epochs=4, gamma=0.999, gae_lambda=0.98, entropy_weight=0.01)
 _ATARI = {"preprocess": "atari", "hidden": ()}
 _WALKER_SAC = {"learning_rate": 7e-4, "gamma": 0.98, "tau": 0.02, "capacity": 300_000, "warmup": 10_000}
+_OFFLINE_PENDULUM = {"hidden": (64, 64), "learning_rate": 1e-3, "gamma": 0.95, "tau": 0.02}
 _SPREAD = _preset(
     400_000,
     16,
@@ -121,6 +122,7 @@ PRESETS: dict[str, dict[str, Preset]] = {
             epsilon=Linear(1.0, 0.01, 1_000_000),
         ),
     },
+    **{name: {"Pendulum": _preset(10_000, 10, **_OFFLINE_PENDULUM)} for name in ("iql", "td3bc", "cql")},
     "sac": {
         "Pendulum": _preset(
             20_000, 1, hidden=(64, 64), learning_rate=2e-3, gamma=0.98, tau=0.02, warmup=200, capacity=100_000
