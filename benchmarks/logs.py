@@ -88,9 +88,8 @@ def direct(folder, out):
                 verdict = (
                     "unreliable" if not found.reliable else "held" if found.low <= truth <= found.high else "MISSED"
                 )
-                print(
-                    f"| {env} | {gamma} | {truth:.1f} | {found.value:.1f} ({found.low:.1f} to {found.high:.1f}) | {verdict} |"
-                )
+                interval = f"{found.value:.1f} ({found.low:.1f} to {found.high:.1f})"
+                print(f"| {env} | {gamma} | {truth:.1f} | {interval} | {verdict} |", flush=True)
 
 
 def main():

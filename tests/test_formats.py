@@ -289,6 +289,19 @@ def test_packed_arrays_of_each_protocol(protocol):
     )
 
 
+def test_long_batches_are_read_quickly_and_as_exactly_as_short_ones():
+    seen = np.random.default_rng(0).normal(size=(3, 41, 2)).astype(np.float32)
+    same = {"type": "SampleBatch", "actions": [[1e-7]] * 40, "rewards": [1] * 40}
+    for pack in (packed, np.ndarray.tolist):
+        records = [
+            same | {"obs": pack(own[:-1]), "new_obs": pack(own[1:]), "eps_id": [n] * 40} for n, own in enumerate(seen)
+        ]
+        assert np.array_equal([episode.observations for episode in read(written("log.json", lines(*records)))], seen)
+    records[1]["obs"][3].append(records[1]["obs"][4].pop())
+    with pytest.raises(PacelineError, match=r"line 2: obs has the shape \(3,\)"):
+        read(written("log.json", lines(*records)))
+
+
 def nested_lists():
     value = []
     for _ in range(40):

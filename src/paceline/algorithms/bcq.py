@@ -85,7 +85,7 @@ class BCQ(OfflineSettings):
             error, figures = self.critic_loss(rows, parts.critics(now, logged), rows.reward + rows.discount * best)
 
             seen = stop(now)
-            actor = -rows.mean(fixed.critics(seen, parts.nudged(seen, fixed.decode(seen, codes[1])))[0])  # Eq. 12.
+            actor = -rows.mean(fixed.critics(seen, parts.nudged(seen, fixed.decode(seen, codes[1])), 1)[0])  # Eq. 12.
             return cloning + error + actor, figures | {"cloning": cloning, "actor": actor}
 
         return loss

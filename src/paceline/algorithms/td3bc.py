@@ -66,20 +66,21 @@ class TD3BC(OfflineSettings):
 
         def actor_loss(actor: Packed) -> tuple[Array, Array]:
             action = side_by_side(actor.head(now).mode())
-            value, cloning = critics(now, action)[0], rows.mean(((action - logged) ** 2).mean(1))
+            value, cloning = critics(now, action, 1)[0], rows.mean(((action - logged) ** 2).mean(1))
             total = cloning - self.alpha * rows.mean(value) / stop(rows.mean(jnp.abs(value)) + 1e-8)  # Eqs. 3 and 5.
             return total, jnp.stack([total, cloning])
 
-        def actor_step(actor: Packed, targets: Any, actor_optimizer: Any, _: Array) -> tuple:
+        def actor_step(_: Array, before: tuple) -> tuple:
+            actor, targets, actor_optimizer, _ = before
             gradients, figures = jax.grad(actor_loss, has_aux=True)(actor)
             if actor.torso is not None:  # As in SAC, only the critics train a torso.
                 gradients = jax.tree.map(jnp.add, gradients, torso_gradients)
             actor, actor_optimizer = self.descent().step(actor, gradients, actor_optimizer, steps)
             return actor, tracking(targets, (actor, critics), self.tau), actor_optimizer, figures
 
-        due, before = state.critic_optimizer.updates % self.actor_every == 0, (state.targets, state.actor_optimizer)
-        actor, targets, actor_optimizer, figures = jax.lax.cond(
-            due, actor_step, lambda *same: same, network, *before, state.actor_losses
-        )
+        # A loop of one turn or none works in place, where a branch would copy the weights.
+        turns = (state.critic_optimizer.updates % self.actor_every == 0).astype(jnp.int32)
+        before = network, state.targets, state.actor_optimizer, state.actor_losses
+        actor, targets, actor_optimizer, figures = jax.lax.fori_loop(0, turns, actor_step, before)
         stepped = State(replace(state.policy, network=actor), critics, targets, actor_optimizer, optimizer, figures)
         return stepped, losses | {"actor": figures[0], "cloning": figures[1]}, None

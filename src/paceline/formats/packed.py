@@ -18,6 +18,7 @@ _NAMES |= {(f"numpy.{core}.multiarray", "_reconstruct"): "blank array" for core 
 _VALUES = {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "SHORT_BINUNICODE"}
 _VALUES |= {"BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"}
 _CONSTANTS: dict[str, Any] = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+_LAYOUTS: dict[int, tuple] = {}  # By a pickle's size: what is before and after its array's bytes, the shape and dtype.
 
 
 @dataclass
@@ -36,7 +37,7 @@ def unpack(text: str) -> Any:
         data = reader.decompress(base64.b64decode(text), MOST_UNPACKED_BYTES)
         if not reader.eof:
             raise ValueError(f"it is cut short, or unpacks to over {MOST_UNPACKED_BYTES:,} bytes")
-        return _built(_outline(data), [MOST_OPCODES])
+        return _unpickled(data)
     except (RuntimeError, LookupError, TypeError, AttributeError, OverflowError) as error:
         raise ValueError(f"it is damaged ({error!r:.80})") from None
 
@@ -52,6 +53,18 @@ def from_msgpack(value: Any) -> Any:
     if value.get(b"kind") == b"O":
         raise ValueError("it holds pickled objects, which are never read")
     return np.frombuffer(value[b"data"], _dtype(value[b"type"])).reshape(value.get(b"shape", ()))
+
+
+def _unpickled(data: bytes) -> Any:
+    """A log's pickles mostly differ only in their array's bytes, and then need not be gone through again."""
+    if (like := _LAYOUTS.get(len(data))) and data.startswith(like[0]) and data.endswith(like[1]):
+        return np.ndarray(like[2], like[3], data, len(like[0]))
+    value = _built(_outline(data), [MOST_OPCODES])
+    if isinstance(value, np.ndarray) and value.size and value.flags.c_contiguous and 0 < len(data) - value.nbytes < 300:
+        before, found, after = data.partition(own := value.tobytes())
+        if found and data.rfind(own) == len(before) and len(_LAYOUTS) < 10_000:
+            _LAYOUTS[len(data)] = before, after, value.shape, value.dtype
+    return value
 
 
 def _outline(data: bytes) -> Any:

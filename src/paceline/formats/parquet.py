@@ -64,7 +64,7 @@ def read_blocks(path: Path, described: Description) -> Iterator[Block]:
     with pq.ParquetFile(path, page_checksum_verification=True, pre_buffer=False) as file:
         names = [name for name in file.schema_arrow.names if name != "episode"]
         for group in range(file.num_row_groups):
-            waiting.append(table := file.read_row_group(group, names, use_threads=False))
+            waiting.append(table := file.read_row_group(group, names))
             if not len(table) or not (table["terminated"][-1].as_py() or table["truncated"][-1].as_py()):
                 continue  # Another program has grouped the rows anew.
             table, waiting = pa.concat_tables(waiting), []

@@ -24,6 +24,7 @@ from paceline.formats.text import Opener, read_csv, read_json
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".gz", ".zip", ".parquet", ".pq", ".h5", ".hdf5", ".npz")
 PARQUET = b"PAR1"
+_open = partial(open, buffering=2**20)  # Lines are long.
 
 
 def files_in(source: Any) -> list[Path]:
@@ -76,7 +77,7 @@ def frames_of(path: Path, columns: Mapping[str, Any], policy: str | None) -> Ite
                     yield from _text(partial(archive.open, name), f"{path}: {name}", columns, policy)
     else:
         yield from _text(
-            partial(gzip.open if start[:2] == b"\x1f\x8b" else open, path, "rb"), str(path), columns, policy
+            partial(gzip.open if start[:2] == b"\x1f\x8b" else _open, path, "rb"), str(path), columns, policy
         )
 
 

@@ -3,6 +3,7 @@
 import csv
 import json
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from itertools import groupby
 from typing import IO, Any
@@ -15,7 +16,7 @@ import pyarrow.csv
 
 from paceline.errors import PacelineError, suggest
 from paceline.formats.blocks import BLOCK_BYTES, arrays_in, in_batches, joined
-from paceline.formats.cells import CellError, Frame, numbers
+from paceline.formats.cells import CellError, Frame
 from paceline.formats.columns import could_be_header
 from paceline.formats.packed import unpack
 
@@ -153,6 +154,32 @@ def _value(cell: Any) -> Any:
     return _EAGERLY.decode(cell) if type(cell) is msgspec.Raw else cell
 
 
+def _batch_value(cell: Any) -> Any:
+    """An even table of numbers is read as one flat list, which is twice as quick as a list for each row."""
+    if type(cell) is not msgspec.Raw or len(cell) < 200 or (text := bytes(cell))[:1] != b"[":
+        return _value(cell)
+    outline = text.translate(None, b"0123456789+-.eE ")
+    row, rows = outline[1 : outline.index(b"]") + 1], outline.count(b"[") - 1
+    if (
+        not outline.translate(None, b"[,]")
+        and rows
+        and outline == b"[" + b",".join([row] * rows) + b"]"
+        and row.count(b"[") == 1
+    ):
+        with suppress(msgspec.DecodeError, ValueError):
+            return _numeric(_EAGERLY.decode(b"[" + text.translate(None, b"[]") + b"]")).reshape(rows, len(row) - 1)
+    cells = _value(cell)
+    with suppress(ValueError):
+        return _numeric(cells) if not rows else cells
+    return cells
+
+
+def _numeric(cells: list[Any]) -> np.ndarray:
+    if (array := np.array(cells)).dtype.kind not in "biuf":
+        raise ValueError
+    return array
+
+
 def _cells(records: list[dict], key: str) -> list[Any]:
     return [_value(record.get(key)) for record in records]
 
@@ -165,20 +192,20 @@ def _of_batches(name: str, keys: tuple[str, ...], owner: str | None, lines: np.n
             raise PacelineError(f"{name}, line {lines[number]}: {key} cannot be unpacked: {error}.") from None
 
     def count(part: Any) -> int:
-        return len(part) if isinstance(part, list) else len(np.atleast_1d(arrays_in(numbers(part))[0]))
+        return len(part) if isinstance(part, list) else len(np.atleast_1d(arrays_in(part)[0]))
 
     def parts(key: str) -> list[Any]:
-        return [unpacked(key, number, cell) for number, cell in enumerate(_cells(records, key))]
+        return [unpacked(key, number, _batch_value(record[key])) for number, record in enumerate(records)]
 
     def column(key: str) -> Any:
         own = parts(key)
         for line, part, size in zip(lines, own, sizes, strict=True):
             if count(part) != size:
                 raise PacelineError(f"{name}, line {line}: {key} has {count(part)} entries, and rewards has {size}.")
-        if all(isinstance(part, list) for part in own):
-            return [cell for part in own for cell in part]
+        if any(isinstance(part, list) for part in own):
+            return [cell for part in own for cell in (part.tolist() if isinstance(part, np.ndarray) else part)]
         try:
-            return joined(list(map(numbers, own)))
+            return joined(own)
         except (ValueError, KeyError, IndexError):
             raise CellError(0, "changes its shape on a line from here on") from None
 

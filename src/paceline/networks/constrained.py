@@ -97,7 +97,7 @@ class ConstrainedActor(eqx.Module):
         actions = self.nudged(
             vectors, self.decode(vectors, jnp.asarray(codes, jnp.float32).repeat(len(vector), axis=0))
         )
-        best = self.critics(vectors, actions)[0].reshape(count, -1).argmax(0)
+        best = self.critics(vectors, actions, 1)[0].reshape(count, -1).argmax(0)
         return around(self.spaces.actions, actions.reshape(count, len(vector), -1)[best, np.arange(len(vector))])
 
     def decode(self, vector: Vector, code: Array) -> Array:

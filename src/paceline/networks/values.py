@@ -99,9 +99,10 @@ class Critics(eqx.Module):
         self.members = [architecture.mlp(inputs + spaces.actions.width, 1, rng) for _ in range(count)]
         self.spaces = spaces
 
-    def __call__(self, vector: Vector, action: Tree) -> Float[Array, "critic batch"]:
+    def __call__(self, vector: Vector, action: Tree, count: int | None = None) -> Float[Array, "critic batch"]:
+        """Of the first `count`, or of all."""
         inputs = jnp.concatenate([vector, encoded(self.spaces.actions, action)], axis=1)
-        return jnp.stack([member(inputs)[:, 0] for member in self.members])
+        return jnp.stack([member(inputs)[:, 0] for member in self.members[:count]])
 
 
 def encoded(actions: Actions, action: Tree) -> Float[Array, "batch width"]:
