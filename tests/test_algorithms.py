@@ -12,7 +12,20 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from pytest import approx
 from toys import LINE, SMALL, TASKS, UNIT, Counter, column, counters, lane, learned, same_weights
 
-from paceline import DQN, PPO, SAC, Evaluation, Linear, PacelineError, Spaces, Trainer, evaluate, preset
+from paceline import (
+    DQN,
+    PPO,
+    SAC,
+    Collector,
+    Dataset,
+    Evaluation,
+    Linear,
+    PacelineError,
+    Spaces,
+    Trainer,
+    evaluate,
+    preset,
+)
 from paceline.algorithms.ppo import Rows
 from paceline.maths import noise
 from paceline.maths.random import as_key
@@ -264,7 +277,10 @@ def test_every_preset_fits_its_task(name, task):
         "ALE/Pong-v5" if task == "Atari" else f"{task}-v{gymnasium.envs.registration.find_highest_version(None, task)}"
     )
     arguments = preset(name, env)
-    arguments["algorithm"] = replace(arguments["algorithm"], **({} if name == "ppo" else {"capacity": 1000}))
+    if name in ("iql", "td3bc", "cql"):
+        arguments["data"] = Dataset(Collector(env, Trainer(SMALL["ppo"], env).agent).collect(episodes=1).episodes)
+    elif name != "ppo":
+        arguments["algorithm"] = replace(arguments["algorithm"], capacity=1000)
     with Trainer(**arguments | {"envs": 1}) as trainer:
         assert trainer.agent.action_space == gymnasium.make(env).action_space
 

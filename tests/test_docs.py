@@ -24,7 +24,7 @@ def test_a_pages_examples_run_and_its_links_lead_somewhere(page, monkeypatch):
         assert (page.parent / link).exists(), link
     for language, code in re.findall(r"^```(\w+)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
         if named := re.match(r"# (\w+\.\w+)\n", code):
-            Path(named[1]).write_text(code)
+            Path(named[1]).write_text(code[named.end() :])
         elif language == "python":
             exec(compile(code, page.name, "exec"), names)
         elif language == "bash":
@@ -39,6 +39,16 @@ def test_an_algorithms_page_has_its_true_defaults(name):
     kind, text = getattr(paceline, name), "".join((ROOT / f"docs/{page.lower()}.md").read_text() for page in pages)
     text += "" if name == "SelfPlay" else (ROOT / "docs/policies.md").read_text().partition("\n## ")[0]
     listed = dict(re.findall(r"^\| `(\w+)` \| `([^`]+)` \|", text, re.MULTILINE))
+    assert listed.keys() == {field.name for field in fields(kind)}
+    assert kind(**{key: value.strip("'") for key, value in listed.items()}) == kind()
+
+
+@pytest.mark.parametrize("name", ["BC", "MARWIL", "IQL", "CRR", "TD3BC", "CQL", "BCQ"])
+def test_the_offline_page_has_each_algorithms_true_defaults(name):
+    shared, *sections = (ROOT / "docs/algorithms/offline.md").read_text().split("\n## ")
+    text = (ROOT / "docs/policies.md").read_text().partition("\n## ")[0] + shared
+    text += next(section for section in sections if section.startswith(f"{name}\n"))
+    kind, listed = getattr(paceline, name), dict(re.findall(r"^\| `(\w+)` \| `([^`]+)` \|", text, re.MULTILINE))
     assert listed.keys() == {field.name for field in fields(kind)}
     assert kind(**{key: value.strip("'") for key, value in listed.items()}) == kind()
 

@@ -73,27 +73,36 @@ def test_e4_e5_replayed_sequences_give_the_values_that_acting_had(memory, burn_i
     trainer = Trainer(dqn, lambda: Numbered(UNIT, Discrete(3)), envs=2, callbacks=keep, batch_mode="complete_episodes")
     trainer.train(200)
     policy, acted = trainer.agent.policy, {}
+
+    @jax.jit
+    def act(seen, carry):
+        distribution, carry = policy.network(policy.features(seen), carry)
+        return distribution.values[0], carry
+
+    @jax.jit
+    def replay(key):
+        drawn = learned(trainer).replay.sample(key, 200, 4)[0]
+        rows = transitions(drawn, 1.0, starts=3)
+        values = [policy.network.head(each).values for each in rows.latents(policy, policy.network)]
+        return drawn, rows.valid, rows.last, *values
+
     for episode in keep.ended:
         carry, values = policy.initial_carry(1), []
         for t in range(len(episode) + 1):
             stack = episode.observations[[max(t - 1, 0), t]][None]
             previous = np.eye(3, dtype="f")[episode.actions[t - 1 : t]] if t else np.zeros((1, 3), "f")
-            distribution, carry = policy.network(policy.features({"observation": stack, "previous": previous}), carry)
-            values.append(np.asarray(distribution.values[0]))
+            value, carry = act({"observation": stack, "previous": previous}, carry)
+            values.append(np.asarray(value))
         acted |= {number: values[t : t + 2] for t, number in enumerate(episode.rewards)}
 
-    drawn = learned(trainer).replay.sample(KEY, 200, 4)[0]
-    rows = transitions(drawn, 1.0, starts=3)
-    now, later = (np.asarray(policy.network.head(each).values) for each in rows.latents(policy, policy.network))
+    drawn, valid, last, now, later = jax.device_get(replay(KEY))
     numbers, lanes = np.asarray(drawn.reward), np.tile(np.arange(200), 3)
     assert (
-        drawn.first[1:].any()
-        and not rows.valid.all()
-        and (learned(trainer).replay.carry is None) == (memory == "attention")
+        drawn.first[1:].any() and not valid.all() and (learned(trainer).replay.carry is None) == (memory == "attention")
     )
-    for row in np.flatnonzero(rows.valid):
+    for row in np.flatnonzero(valid):
         assert now[row] == approx(acted[numbers.ravel()[row]][0], abs=1e-5)
-        assert later[row] == approx(acted[numbers[rows.last[row], lanes[row]]][1], abs=1e-5)
+        assert later[row] == approx(acted[numbers[last[row], lanes[row]]][1], abs=1e-5)
 
 
 def test_each_row_of_a_sequence_has_its_own_n_step_target():

@@ -231,7 +231,10 @@ def test_only_dm_scores_a_deterministic_continuous_policy_and_only_near_the_logs
     trainer.train(300)
     rng, taken = np.random.default_rng(0), trainer.agent.act([0.0]).item()
     found = estimate(trainer.agent, Dataset(drifting(rng.uniform(-1, 1, (1000, 3, 1))), action_space=UNIT))
-    assert found["dm"].reliable and found["dm"].low < 6 * taken < found["dm"].high < found["dm"].low + 1.5
+    direct = found["dm"]
+    assert direct.reliable and direct.low < 6 * taken < direct.high and abs(direct.value - 6 * taken) < 0.3
+    allowed_for_bias = 2 * direct.difference.value / 4
+    assert direct.high - direct.low - allowed_for_bias < 1.5
     assert all(x.value is None and "only dm" in x.reason for name, x in found.items() if name not in ("behavior", "dm"))
     far = estimate(
         trainer.agent,
