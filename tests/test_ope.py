@@ -217,6 +217,17 @@ def test_the_greedy_policy_is_the_one_that_act_deploys():
     assert found.value == pytest.approx(np.mean(terms)) and found.scored == "greedy" and any(followed)
 
 
+def test_a_network_is_unreliable_for_a_target_that_lasts_far_longer_than_the_logs():
+    """Each step pays 1, up to 100, and only action 0 can end the episode. The logs last about 20 steps."""
+    rng, episodes = np.random.default_rng(0), []
+    for actions in rng.integers(2, size=(400, 100)):
+        length = 1 + np.append((actions == 0)[:-1] & (rng.random(99) < 0.1), True).argmax()
+        seen = rng.random((length + 1, 1), np.float32)
+        episodes.append(Episode(seen, actions[:length], np.ones(length), terminated=True))
+    found = estimate(always(0, 1), Dataset(episodes))
+    assert found["behavior"].value < 25 and not found["dm"].reliable and "discounted steps" in found["dm"].reason
+
+
 def drifting(actions):
     """Three steps, where an action moves the place and the reward is the place reached."""
     rng = np.random.default_rng(0)

@@ -128,7 +128,7 @@ class _Slice(Batch):
     def __reduce__(self) -> tuple[type, tuple]:
         return Batch, (self.policies, self.env_steps)
 
-    @property  # type: ignore[override]
+    @property
     def policies(self) -> dict[str, Columns]:
         if self.cut:
             self.policies = self.cut.columns(self.number, self.number + 1)

@@ -76,7 +76,9 @@ def fit_networks(logs: Evidence, asked: Asked, actions: Any, folds: np.ndarray, 
     if longest > 1:  # Errors then feed on each other, and grow with the distance from what the logs can check.
         bias += _EXTRAPOLATION * abs(v[logs.starts].mean() * unit - logs.returns.mean())
     doubt = "Models that were fitted to different episodes disagree." if error > logs.returns.std() / 2 else None
-    if (horizon := logs.discounts.sum() / len(folds)) > MOST_HORIZON:
+    # The target may last far longer than the logs did: it needs at least this many steps to earn its value.
+    needed = abs(v[logs.starts].mean()) * unit / (np.abs(logs.rewards).max() or 1.0)
+    if (horizon := max(logs.discounts.sum() / len(folds), needed)) > MOST_HORIZON:
         doubt = (
             f"A model's errors add up over {horizon:.0f} discounted steps, and {MOST_HORIZON} is the most. Lower gamma."
         )
