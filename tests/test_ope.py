@@ -228,6 +228,14 @@ def test_a_network_is_unreliable_for_a_target_that_lasts_far_longer_than_the_log
     assert found["behavior"].value < 25 and not found["dm"].reliable and "discounted steps" in found["dm"].reason
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_unreliable_interval_is_wide_though_the_logged_returns_are_all_alike(sign):
+    expert = logged(*[([0] * 10, [sign * (1 + number / 1e6)] * 10) for number in range(50)], chance=0.99)
+    for name, each in list(estimate(always(0.5, 0.5), expert).items())[1:]:
+        assert not each.reliable and each.high - each.low >= 10, name
+        assert each.difference.high - each.difference.low >= 10, name
+
+
 def drifting(actions):
     """Three steps, where an action moves the place and the reward is the place reached."""
     rng = np.random.default_rng(0)

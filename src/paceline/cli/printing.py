@@ -46,7 +46,8 @@ def describe_estimates(estimates: Mapping[str, Estimate], gamma: float) -> list[
 def describe_stats(stats: Stats) -> list[str]:
     spread = f"{stats.return_mean:.6g} ± {stats.return_std:.3g}"
     lines = [f"Return {spread} (mean ± std of {stats.episodes:,} episodes), mean length {stats.length_mean:.6g}"]
-    lines += [f"{agent}: mean return {mean(returns):.6g}" for agent, returns in stats.agent_returns.items()]
+    if not stats.matches:  # There, both sides take each seat, so that a seat's mean mixes them.
+        lines += [f"{agent}: mean return {mean(returns):.6g}" for agent, returns in stats.agent_returns.items()]
     for opponent, match in stats.matches.items():
         for seat, own in {"all seats": match, **match.seats}.items():
             lines.append(f"Against {opponent}, from {seat}: {own.wins:,} won, {own.draws:,} drawn, {own.losses:,} lost")

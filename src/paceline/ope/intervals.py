@@ -31,9 +31,9 @@ def judged(
             variance = influence @ influence / max(len(influence) * (len(influence) - 1), 1) + error**2
             spread = stdtrit(max(ess - 1, 1), 0.975) * np.sqrt(variance + (_Z * reach / 2) ** 2)
             low, high = value + np.array([-1, 1]) * (_Z**2 * reach / 2 + spread + bias)
-        if reason:  # Then it is at least as wide as all that the logs have seen.
+        if reason:  # Then it spans all that the logs have seen, and earning nothing: their returns may all be alike.
             span = (best - worst) or max(abs(best), 1)
-            low, high = np.fmin(low, best - span - shift), np.fmax(high, worst + span - shift)
+            low, high = np.fmin(low, min(best - span, 0) - shift), np.fmax(high, max(worst + span, 0) - shift)
         return Interval(*(float(each) if math.isfinite(each) else None for each in (value, low, high)))
 
     own, difference = interval(*sampled, reach, 0), None
