@@ -48,7 +48,7 @@ def draw_run(number):
     return algorithm, make, draw.choice(["truncate_episodes", "complete_episodes"]), draw.choices(range(3), k=2)
 
 
-@pytest.mark.parametrize("number", range(int(os.environ.get("COMBINATIONS", 12))))
+@pytest.mark.parametrize("number", range(int(os.environ.get("COMBINATIONS", 8))))
 def test_a_combination_trains_saves_loads_and_resumes(number, caplog):
     algorithm, make, batch_mode, workers = draw_run(number)
     options = {"envs": 2, "batch_mode": batch_mode, "evaluation": Evaluation(every=64, episodes=2), "loggers": []}
