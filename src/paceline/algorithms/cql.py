@@ -11,7 +11,8 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from paceline.algorithms.base import Losses, Update
-from paceline.algorithms.offline import OfflineSettings, State, repeated, stop, tau_setting, tracking
+from paceline.algorithms.off_policy import tracking
+from paceline.algorithms.offline import OfflineSettings, State, repeated, stop, tau_setting
 from paceline.algorithms.transitions import Transitions
 from paceline.data.spaces import Spaces
 from paceline.data.trajectory import Trajectory

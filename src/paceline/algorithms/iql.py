@@ -8,7 +8,8 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from paceline.algorithms.base import Losses, Update
-from paceline.algorithms.offline import OfflineSettings, State, log_likelihood, stop, tau_setting, tracking
+from paceline.algorithms.off_policy import tracking
+from paceline.algorithms.offline import OfflineSettings, State, log_likelihood, stop, tau_setting
 from paceline.data.spaces import Spaces
 from paceline.data.trajectory import Trajectory
 from paceline.maths.random import generator

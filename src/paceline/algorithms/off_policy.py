@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+
 from paceline.algorithms.base import Needs, Replayed
 from paceline.algorithms.shared import SharedSettings
 from paceline.algorithms.transitions import Transitions, transitions
@@ -55,3 +57,7 @@ def default(name: str, value: Any) -> Any:
     """The shared field `name` with another default."""
     metadata = ReplaySettings.__dataclass_fields__[name].metadata
     return setting(value, metadata["help"], **metadata["limits"])
+
+
+def tracking(targets: Any, networks: Any, tau: float) -> Any:
+    return jax.tree.map(lambda old, new: old + tau * (new - old), targets, networks)

@@ -87,10 +87,6 @@ class OfflineSettings(ReplaySettings):
         return not bounded
 
 
-def tracking(targets: Any, networks: Any, tau: float) -> Any:
-    return jax.tree.map(lambda old, new: old + tau * (new - old), targets, networks)
-
-
 def log_likelihood(rows: Transitions, distribution: Any) -> Array:
     return rows.real(distribution.log_prob(rows.action))
 

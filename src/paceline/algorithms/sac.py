@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from paceline.algorithms.base import Needs, Update
-from paceline.algorithms.off_policy import ReplaySettings, having_seen
+from paceline.algorithms.off_policy import ReplaySettings, having_seen, tracking
 from paceline.algorithms.transitions import Terms
 from paceline.data.actions import Interval
 from paceline.data.spaces import Spaces
@@ -108,7 +108,7 @@ class SAC(ReplaySettings):
         )
         log_temperature = log_temperature if self.learn_temperature else state.log_temperature
 
-        targets = jax.tree.map(lambda old, new: old + self.tau * (new - old), state.targets, critics)
+        targets = tracking(state.targets, critics, self.tau)
         losses = figures | {
             "critic": critic_error,
             "actor": actor_error,

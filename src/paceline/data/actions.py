@@ -57,6 +57,11 @@ class Choice:
         """`[..., choice]`: which choices each entry has, out of the most that any has."""
         return np.arange(self.counts.max()) < self.counts[..., None]
 
+    def one_hot(self, unit: Any) -> Any:
+        """`[batch, all choices]`, as truth values."""
+        entry, choice = np.nonzero(self.possible.reshape(self.counts.size, -1))
+        return unit.reshape(len(unit), -1)[:, entry] == choice
+
     def to_env(self, unit: Any, xp: Any = np) -> Any:
         return (unit + self.start if self._shifted else unit).astype(self.space.dtype if xp is np else self.dtype)
 

@@ -156,8 +156,7 @@ class View:
         for path, part in self._actions.parts.items() if self._senses.previous_action else ():
             action = branch(unit_action, path)
             if isinstance(part, Choice):
-                entry, choice = np.nonzero(part.possible.reshape(part.counts.size, -1))
-                pieces.append(action.reshape(len(action), -1)[:, entry] == choice)
+                pieces.append(part.one_hot(action))
             else:
                 pieces.append(action.clip(part.unit_low, part.unit_high).reshape(len(action), -1))
         if self._senses.previous_reward:  # Squashed, since rewards come in any size.

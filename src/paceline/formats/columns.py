@@ -81,7 +81,7 @@ class Roles:
             same = [own for own in self._names if own == name] or self._spelt(spelling(name))
             if not same and "*" in name:
                 free = (own for own in self._names if role == "categorical" or self._is_free(own))
-                same = sorted((own for own in free if fnmatchcase(spelling(own), spelling(name))), key=_in_number_order)
+                same = sorted((own for own in free if fnmatchcase(spelling(own), spelling(name))), key=_in_column_order)
             if not same:
                 raise PacelineError(f"{self._file} has no column {name!r} for the {role}. {suggest(name, self._names)}")
             if role == "observation" and (twice := set(same) & set(self._taken)):
@@ -112,7 +112,7 @@ class Roles:
         # Such as obs_0, obs[1] or obs.speed; but action_prob and state_value are not entries.
         pattern = _NUMBERED[role].format("|".join(usual)) + r"(?:[_./\[]?\d+\]?|[./].+)"
         entries = [own for own in self._names if own not in self._taken and re.fullmatch(pattern, spelling(own))]
-        return sorted((self._spelt(spelling(own))[0] for own in entries), key=_in_number_order)
+        return sorted((self._spelt(spelling(own))[0] for own in entries), key=_in_column_order)
 
     def _with_next(self) -> list[str]:
         forms = ("next_{}", "{}_next")
@@ -146,5 +146,10 @@ def _plain(names: Any) -> Any:
     return names if names is None else str(names) if isinstance(names, str | int) else [str(name) for name in names]
 
 
-def _in_number_order(name: str) -> list[Any]:
-    return [int(part) if number % 2 else part for number, part in enumerate(re.split(r"(\d+)", spelling(name)))]
+def in_number_order(name: Any) -> list[Any]:
+    """A sort key under which 2 comes before 10."""
+    return [int(part) if number % 2 else part for number, part in enumerate(re.split(r"(\d+)", str(name)))]
+
+
+def _in_column_order(name: str) -> list[Any]:
+    return in_number_order(spelling(name))

@@ -19,6 +19,7 @@ from paceline.errors import PacelineError
 from paceline.formats.arrays import read_hdf5, read_npz
 from paceline.formats.arrow import read_parquet
 from paceline.formats.cells import Frame
+from paceline.formats.columns import in_number_order
 from paceline.formats.minari import minari_folder, read_minari
 from paceline.formats.text import Opener, read_csv, read_json
 
@@ -45,7 +46,7 @@ def files_in(source: Any) -> list[Path]:
         for x in entries
         if x.name[0] not in "._" and (x.is_dir() or x.suffix.lower() in _SUFFIXES or not path.is_dir())
     )
-    found = [file for entry in sorted(wanted, key=_in_number_order) if _has_data(entry) for file in files_in(entry)]
+    found = [file for entry in sorted(wanted, key=in_number_order) if _has_data(entry) for file in files_in(entry)]
     if not found:
         raise PacelineError(
             f"There is no data at {source}. Check the path. Files in a folder end in {', '.join(_SUFFIXES)}."
@@ -73,7 +74,7 @@ def frames_of(path: Path, columns: Mapping[str, Any], policy: str | None) -> Ite
             elif "[Content_Types].xml" in names:
                 raise PacelineError(f"{path} is a spreadsheet. Save it as CSV.")
             else:
-                for name in sorted(names, key=_in_number_order):
+                for name in sorted(names, key=in_number_order):
                     yield from _text(partial(archive.open, name), f"{path}: {name}", columns, policy)
     else:
         yield from _text(
@@ -121,7 +122,3 @@ def _text(opener: Opener, name: str, columns: Mapping[str, Any], policy: str | N
 
 def _has_data(entry: Path) -> bool:
     return entry.is_file() or any(file.suffix.lower() in _SUFFIXES for file in entry.rglob("[!._]*"))
-
-
-def _in_number_order(path: Any) -> list[Any]:
-    return [int(part) if number % 2 else part for number, part in enumerate(re.split(r"(\d+)", str(path)))]

@@ -111,11 +111,8 @@ def encoded(actions: Actions, action: Tree) -> Float[Array, "batch width"]:
         return side_by_side(action)
     pieces = []
     for path, part in actions.parts.items():
-        values = side_by_side(branch(action, path))
-        if isinstance(part, Choice):
-            entry, choice = np.nonzero(part.possible.reshape(part.counts.size, -1))
-            values = values[:, entry] == choice
-        pieces.append(values.astype(jnp.float32))
+        values = branch(action, path)
+        pieces.append((part.one_hot(values) if isinstance(part, Choice) else side_by_side(values)).astype(jnp.float32))
     return jnp.concatenate(pieces, axis=1)
 
 

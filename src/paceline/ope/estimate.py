@@ -17,7 +17,7 @@ from paceline.formats.description import Description
 from paceline.formats.reading import load_logs
 from paceline.ope import neural, tabular
 from paceline.ope.estimators import ESTIMATORS, Estimator
-from paceline.ope.evidence import Evidence, Fitted, Sampled
+from paceline.ope.evidence import FOLDS, Evidence, Fitted, Sampled
 from paceline.ope.intervals import LEAST_ESS, MOST_UNSEEN, judged, too_few_episodes, unseen_actions, weights_doubt
 from paceline.ope.targets import Asked, ask_function, ask_policy, is_deterministic
 from paceline.policy.agent import Agent
@@ -91,7 +91,8 @@ def estimate(
 
     scored = ("sampling" if explore else "greedy") if is_agent else "given"
     weighable = dataset.has_log_probs and not (is_agent and is_deterministic(target.policy, explore))
-    doubt = weights_doubt(logs, _surely_unseen(asked, choices, logged)) if weighable else _DETERMINISTIC
+    unseen = _surely_unseen(asked, choices, logged)
+    doubt = weights_doubt(logs, unseen) if weighable else _DETERMINISTIC
     results = {BEHAVIOR: judged(Sampled.of(logs.returns), logs, len(lengths), too_few_episodes(logs), "logging")}
     for each in chosen:
         if each.needs_probabilities and not weighable:
@@ -100,7 +101,7 @@ def estimate(
         with np.errstate(over="ignore", invalid="ignore"):
             sampled, ess = each.sample(logs), logs.ess if weighable else float(len(lengths))
         if each is ESTIMATORS["dm"]:
-            results[each.name] = _direct(sampled, logs, ess, _surely_unseen(asked, choices, logged), scored)
+            results[each.name] = _direct(sampled, logs, ess, unseen, scored)
         elif each is ESTIMATORS["magic"]:
             results[each.name] = _around(
                 sampled.value, judged(ESTIMATORS["wdr"].sample(logs), logs, ess, doubt, scored)
@@ -179,7 +180,7 @@ def _fit(logs: Evidence, asked: Asked, choices: Any, seed: int) -> Fitted:
     if asked.features is None:
         raise PacelineError("An estimator that reads the model must have needs_model = True.")
     rng = np.random.default_rng(stream(seed, "model"))
-    folds = rng.permutation(len(logs.lengths)) % neural.FOLDS
+    folds = rng.permutation(len(logs.lengths)) % FOLDS
     if asked.chances is not None and (cells := tabular.table_cells(logs, asked.features, choices)) is not None:
         return tabular.fit_table(logs, cells, choices, asked.chances, folds, rng)
     return neural.fit_networks(logs, asked, choices, folds, rng)

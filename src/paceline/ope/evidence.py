@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import logsumexp
 
+FOLDS = 5  # Of the episodes, for fitting a model.
+
 
 class Sampled(NamedTuple):
     """A value, and how far each episode pulls it: its error is about the mean of these over new episodes."""

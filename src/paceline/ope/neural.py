@@ -14,10 +14,10 @@ from paceline.maths.compiling import jit
 from paceline.maths.distributions import pick
 from paceline.maths.random import as_key, key_bits
 from paceline.networks.mlp import MLP
-from paceline.ope.evidence import Evidence, Fitted
+from paceline.ope.evidence import FOLDS, Evidence, Fitted
 from paceline.ope.targets import Asked
 
-FOLDS, HIDDEN, BATCH = 5, (64, 64), 128
+HIDDEN, BATCH = (64, 64), 128
 # Each sweep regresses on the one before, and so looks one step further.
 UPDATES_A_SWEEP, LEAST_SWEEPS, MOST_SWEEPS = 15, 80, 1_500
 MOST_HORIZON, _EXTRAPOLATION = 50, 0.25

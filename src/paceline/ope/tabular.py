@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from paceline.ope.evidence import Evidence, Fitted
+from paceline.ope.evidence import FOLDS, Evidence, Fitted
 
-FOLDS, RESAMPLES, LEAST_VISITS = 5, 40, 8
+RESAMPLES, LEAST_VISITS = 40, 8
 
 
 def table_cells(logs: Evidence, features: np.ndarray, actions: np.ndarray) -> np.ndarray | None:
