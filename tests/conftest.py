@@ -1,3 +1,5 @@
+import importlib.metadata
+import importlib.util
 import os
 
 import pytest
@@ -11,6 +13,10 @@ os.environ |= {
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # Several processes share any GPU.
     "XLA_FLAGS": os.environ.get("XLA_FLAGS", "") + " --xla_gpu_deterministic_ops=true",
 }
+# Most of the suite's time goes on compiling, which XLA's older code generator does a quarter sooner.
+if importlib.metadata.version("jaxlib").startswith("0.10."):
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false --xla_llvm_disable_expensive_passes=true"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Each worker and actor would compile the package again.
 for name in ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME", "WANDB_PROJECT"):
     os.environ.pop(name, None)
 
@@ -27,3 +33,24 @@ def float32_products():
 
     with jax.default_matmul_precision("float32" if jax.default_backend() != "cpu" else None):
         yield
+
+
+@pytest.fixture(scope="session")
+def ray_head():
+    if importlib.util.find_spec("ray") is None:
+        pytest.skip("Ray is not installed.")
+    from clusters import head
+
+    with head(cpus=4) as address:
+        yield address
+
+
+@pytest.fixture
+def cluster(ray_head):
+    """The head's address. No actor may outlive the test."""
+    import ray
+    from clusters import living_actors, until
+
+    yield ray_head
+    if ray.is_initialized():
+        until(lambda: not living_actors(), 20)

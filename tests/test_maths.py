@@ -23,6 +23,7 @@ from paceline.maths import (
     n_step_return,
     noise,
     standardize,
+    vtrace,
 )
 from paceline.maths.random import as_key, shuffles
 from paceline.maths.returns import RewardScale
@@ -177,3 +178,23 @@ def test_adam_equals_optax():
         change, reference_state = reference.update(gradients, reference_state)
         theirs = optax.apply_updates(theirs, change)
         assert np.concatenate(ours) == approx(np.concatenate(theirs), abs=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_vtrace_equals_the_papers_direct_sum(seed):
+    rng, gamma, decay, rho_bar, c_bar = np.random.default_rng(seed), 0.9, [1, 1, 0.7][seed], 1.3, 0.9
+    rewards, values, finals = rng.normal(size=(3, 9))
+    ratios, ends = rng.uniform(0.2, 2, 9), {2: 0.0, 5: finals[5], 8: finals[8]}  # Terminated, truncated and cut.
+    later = np.array([ends[t] if t in ends else values[t + 1] for t in range(9)])
+    rho, c = np.minimum(rho_bar, ratios), decay * np.minimum(c_bar, ratios)
+    deltas = rho * (rewards + gamma * later - values)
+    last = [min(end for end in ends if end >= s) for s in range(9)]
+    targets = [
+        values[s] + sum(gamma ** (t - s) * c[s:t].prod() * deltas[t] for t in range(s, last[s] + 1)) for s in range(9)
+    ]
+    ahead = np.array([later[t] if t in ends else decay * targets[t + 1] + (1 - decay) * later[t] for t in range(9)])
+    rows = lane(rewards, terminated=[2], truncated=[5], first=[0, 3, 6])
+    given = map(column, (values, np.where(np.arange(9) == 2, 100, later), ratios))
+    advantages, found = vtrace(rows, *given, gamma, decay, rho_bar, c_bar)
+    assert np.ravel(found) == approx(targets, abs=1e-5)
+    assert np.ravel(advantages) == approx(rho * (rewards + gamma * ahead - values), abs=1e-5)

@@ -293,7 +293,7 @@ shared = Counter()
         (lambda: Trainer(PPO(), Counter, seed=-1), "seed must be at least 0"),
         (lambda: Trainer(PPO(), Counter, batch_mode="whole"), "'truncate_episodes' or 'complete_episodes'"),
         (lambda: Trainer(PPO(), Counter, resume=True), "Set out"),
-        (lambda: Trainer(PPO(), Counter, out="s3://bucket/run"), "local folder"),
+        (lambda: Trainer(PPO(), Counter, out=Path("s3://bucket/run")), "Pass it as text"),
         (lambda: Trainer(PPO(), Counter, evaluation=100), r"Evaluation\(every"),
         (lambda: Trainer(PPO(), Counter, callbacks=[Keep]), "instance"),
         (lambda: Trainer(PPO(), Counter, loggers=["tensorbord"], out="run"), "Did you mean 'tensorboard'"),

@@ -1,6 +1,7 @@
 """time_paceline.py rate WORKLOAD SECONDS [ROLLOUT], or time_paceline.py score TASK SEED LAUNCHED."""
 
 import sys
+from contextlib import nullcontext
 
 import numpy as np
 from workloads import (
@@ -9,13 +10,14 @@ from workloads import (
     SCORE_TASKS,
     RateClock,
     chosen,
+    own_cluster,
     random_logs,
     time_to_score,
     write_json_logs,
 )
 
 import paceline
-from paceline import DQN, PPO, SAC, Trainer, evaluate, preset
+from paceline import DQN, IMPALA, PPO, SAC, Trainer, evaluate, preset
 
 
 def reading(work, clock):
@@ -44,14 +46,22 @@ def rate(name, seconds, rollout=None):
         "capacity": REPLAY_CAPACITY,
         "updates_per_step": 1 / work.envs,
     }
-    if work.algorithm == "ppo":
-        normalizing = {"normalize_observations": work.normalize, "normalize_rewards": work.normalize}
+    normalizing = {"normalize_observations": work.normalize, "normalize_rewards": work.normalize}
+    if work.algorithm == "impala":
+        algorithm = IMPALA(**normalizing, **shared)
+    elif work.algorithm == "ppo":
         algorithm = PPO(epochs=work.epochs, minibatch=work.batch, **normalizing, **shared)
     elif work.algorithm == "dqn":
         algorithm = DQN(double=False, dueling=False, n_step=1, epsilon=EPSILON, **replay, **shared)
     else:
         algorithm = SAC(**replay, **shared)
-    clock, trainer = RateClock(work, seconds), Trainer(algorithm, work.env, envs=work.envs, workers=work.workers)
+    with own_cluster(cpus=3) if work.cluster else nullcontext():
+        placed = {"envs": work.envs, "workers": work.workers, "cluster": "auto" if work.cluster else None}
+        with Trainer(algorithm, work.env, **placed) as trainer:
+            online(work, trainer, RateClock(work, seconds))
+
+
+def online(work, trainer, clock):
     if work.compiled:  # As with rejax, many rounds to a call.
         while clock.running(trainer.train(trainer.steps + 20_000).steps):
             pass

@@ -1,21 +1,22 @@
 """time_rllib.py rate WORKLOAD SECONDS."""
 
-import os
 import sys
-import tempfile
-from pathlib import Path
 
-from workloads import REPLAY_CAPACITY, RateClock, chosen, make_game, write_json_logs
+from workloads import REPLAY_CAPACITY, RateClock, chosen, make_game, own_cluster, write_json_logs
 
 
 def configure(work):
-    from ray.rllib.algorithms import dqn, ppo, sac
+    from ray.rllib.algorithms import dqn, impala, ppo, sac
 
     model = {"fcnet_hiddens": list(work.hidden), "fcnet_activation": "tanh" if work.epochs else "relu"}
     if work.algorithm == "ppo":
         model["vf_share_layers"] = False
         config = ppo.PPOConfig().training(use_kl_loss=False, num_epochs=work.epochs, minibatch_size=work.batch)
         config.training(train_batch_size_per_learner=work.round_steps)
+    elif work.algorithm == "impala":
+        model["vf_share_layers"] = False
+        config = impala.IMPALAConfig().training(train_batch_size_per_learner=work.batch).learners(num_learners=0)
+        config.env_runners(rollout_fragment_length=work.rollout).reporting(min_time_s_per_iteration=1)
     else:
         config = dqn.DQNConfig().training(double_q=False, dueling=False) if work.algorithm == "dqn" else sac.SACConfig()
         model["head_fcnet_hiddens"] = []
@@ -24,7 +25,7 @@ def configure(work):
             num_steps_sampled_before_learning_starts=work.warmup,
             replay_buffer_config={"type": "EpisodeReplayBuffer", "capacity": REPLAY_CAPACITY},
         )
-    config.env_runners(num_env_runners=0, num_envs_per_env_runner=work.envs)
+    config.env_runners(num_env_runners=work.workers, num_envs_per_env_runner=work.envs // max(work.workers, 1))
     if not work.game:
         return config.environment(work.env).rl_module(model_config=model)
     from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
@@ -66,8 +67,6 @@ def rllib_game(name):
 
 
 def rate(name, seconds):
-    import ray
-
     if (work := chosen(name)).env == "logs":
         from ray.rllib.offline.json_reader import JsonReader
 
@@ -75,20 +74,11 @@ def rate(name, seconds):
         while clock.running(steps):
             steps += sum(batch.count for batch in reader.read_all_files())
         return
-    ray.init(include_dashboard=False, log_to_driver=False)
     algorithm, clock = configure(work).build_algo(), RateClock(work, seconds)
-    while clock.running(algorithm.train()["env_runners"]["num_env_steps_sampled_lifetime"]):
+    while clock.running(algorithm.train().get("env_runners", {}).get("num_env_steps_sampled_lifetime", 0)):
         pass
-    ray.shutdown()
 
 
 if __name__ == "__main__":
-    # A Ray head asks cloud metadata addresses where it is running, unless its home holds this file.
-    with tempfile.TemporaryDirectory() as home:
-        Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
-        os.environ |= {
-            "HOME": home,
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
-        }
+    with own_cluster(cpus=3):
         rate(*sys.argv[2:])

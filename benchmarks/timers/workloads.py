@@ -1,7 +1,11 @@
 """The workloads, stated once for every library, and the clock that times them."""
 
 import json
+import os
+import tempfile
 import time
+from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -17,6 +21,7 @@ class Workload(NamedTuple):
     warmup: int = 0
     peers: tuple = ("sbx", "sb3", "tianshou", "rllib")
     workers: int = 0
+    cluster: bool = False  # Then the workers are Ray actors.
 
     @property
     def compiled(self):
@@ -51,6 +56,9 @@ WORKLOADS = {
         "ppo", "classic/connect_four-v3", 16, (64, 64), 256, 128, epochs=4, peers=("rllib", "random")
     ),
 }
+WORKLOADS["ppo-cluster"] = WORKLOADS["ppo-cartpole"]._replace(peers=("rllib",), workers=2, cluster=True)
+# Each update is on one sampler's 8 copies times 64 steps.
+WORKLOADS["impala-cluster"] = WORKLOADS["ppo-cluster"]._replace(algorithm="impala", batch=512, rollout=64, epochs=1)
 # On random logs, where a step is an update.
 WORKLOADS |= {
     name: Workload(name, "logs", 1, (256, 256), 256, 1, peers=("d3rlpy",)) for name in ("bc", "iql", "td3bc", "cql")
@@ -71,6 +79,23 @@ SCORE_TASKS = {
     "ppo-cartpole": ScoreTask("ppo", "CartPole-v1", 475, 2048),
     "sac-pendulum": ScoreTask("sac", "Pendulum-v1", -200, 500),
 }
+
+
+@contextmanager
+def own_cluster(cpus):
+    """A Ray head on loopback for the length of the block."""
+    with tempfile.TemporaryDirectory() as home:
+        # A head asks cloud metadata addresses where it is running, unless its home holds this file.
+        Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+        os.environ |= {"HOME": home, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        os.environ["RAY_USAGE_STATS_REPORT_URL"] = "http://127.0.0.1:9/"
+        import ray
+
+        ray.init("local", num_cpus=cpus, include_dashboard=False, log_to_driver=False)
+        try:
+            yield
+        finally:
+            ray.shutdown()
 
 
 def make_game(name):
@@ -94,7 +119,6 @@ def write_json_logs(packed):
     """As RLlib writes them, with the columns of its CartPole sample: 250 lines of 200 steps. Gives the path."""
     import base64
     import pickle
-    from pathlib import Path
 
     import lz4.frame
     import numpy as np
@@ -123,6 +147,7 @@ class RateClock:
 
     def __init__(self, workload, seconds):
         self._settled = workload.warmup + max(2 * workload.round_steps, 10 if workload.env == "logs" else 64)
+        self._settled *= 10 if workload.cluster else 1  # Each actor must have compiled.
         self._seconds, self._start = float(seconds), None
 
     def running(self, steps):

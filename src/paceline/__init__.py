@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from paceline import maths as maths
+    from paceline.algorithms.apex import ApeX as ApeX
+    from paceline.algorithms.appo import APPO as APPO
     from paceline.algorithms.base import Algorithm as Algorithm
     from paceline.algorithms.base import Needs as Needs
     from paceline.algorithms.base import Replayed as Replayed
@@ -13,6 +15,7 @@ if TYPE_CHECKING:
     from paceline.algorithms.cql import CQL as CQL
     from paceline.algorithms.crr import CRR as CRR
     from paceline.algorithms.dqn import DQN as DQN
+    from paceline.algorithms.impala import IMPALA as IMPALA
     from paceline.algorithms.iql import IQL as IQL
     from paceline.algorithms.mappo import MAPPO as MAPPO
     from paceline.algorithms.marwil import MARWIL as MARWIL
@@ -21,10 +24,12 @@ if TYPE_CHECKING:
     from paceline.algorithms.qmix import VDN as VDN
     from paceline.algorithms.sac import SAC as SAC
     from paceline.algorithms.td3bc import TD3BC as TD3BC
+    from paceline.cluster.settings import Cluster as Cluster
     from paceline.collect.callback import Callback as Callback
     from paceline.collect.collector import Collector as Collector
     from paceline.collect.collector import evaluate as evaluate
     from paceline.collect.record import record as record
+    from paceline.collect.self_play import SelfPlay as SelfPlay
     from paceline.data.batch import Batch as Batch
     from paceline.data.episode import Episode as Episode
     from paceline.data.estimate import Estimate as Estimate
@@ -61,12 +66,15 @@ if TYPE_CHECKING:
     from paceline.train.loggers import Logger as Logger
     from paceline.train.presets import preset as preset
     from paceline.train.seeds import train_seeds as train_seeds
-    from paceline.train.self_play import SelfPlay as SelfPlay
     from paceline.train.trainer import Trainer as Trainer
 
 __version__ = "0.4.0"
 
 _NAMES = {
+    "algorithms.apex": "ApeX",
+    "algorithms.appo": "APPO",
+    "algorithms.impala": "IMPALA",
+    "cluster.settings": "Cluster",
     "algorithms.base": "Algorithm Needs Replayed",
     "algorithms.bc": "BC",
     "algorithms.bcq": "BCQ",
@@ -108,7 +116,7 @@ _NAMES = {
     "train.loggers": "Logger",
     "train.presets": "preset",
     "train.seeds": "train_seeds",
-    "train.self_play": "SelfPlay",
+    "collect.self_play": "SelfPlay",
     "train.trainer": "Trainer",
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}

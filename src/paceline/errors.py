@@ -12,6 +12,10 @@ class PacelineError(ValueError):
     """Bad input. The message names the cause and the fix."""
 
 
+class HaltedError(Exception):
+    """Ends work in another thread, whose result is no longer wanted."""
+
+
 def name_of(thing: Any) -> str:
     """What messages and stored files call a user's function, class or object. It is never imported."""
     return getattr(thing, "__name__", type(thing).__name__)

@@ -38,6 +38,12 @@ class Settings:
         refuse_unknown(values, cls.__dataclass_fields__, f"{cls.__name__} setting")
         return super().__new__(cls)
 
+    @classmethod
+    def default(cls, name: str, value: Any) -> Any:
+        """The field `name` with another default, for a subclass."""
+        metadata = cls.__dataclass_fields__[name].metadata
+        return setting(value, metadata["help"], **metadata["limits"])
+
     def __post_init__(self) -> None:
         kind: Any = type(self)
         for field in dataclasses.fields(self):

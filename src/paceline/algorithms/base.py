@@ -48,6 +48,9 @@ class Needs:
     state: bool = False  # Rows have a game's global state.
     joint: bool = False  # A lane is a copy of a game, and a row is a step of all of the policy's agents there.
     logged: bool = False  # It is for logs, and needs those or a policy to start from.
+    # If set, a cluster's samplers run ahead of learning, by at most this many rounds, and any replay is in shards.
+    max_lag: int | None = None
+    ladder: float = 0.0  # Copy i of n explores with the policy's epsilon to the power of 1 + ladder * i / (n - 1).
 
 
 @runtime_checkable
@@ -55,7 +58,8 @@ class Algorithm(Protocol):
     """Frozen settings and pure functions. An algorithm never sees an environment, a buffer, a logger or a loop.
 
     `STARTING_VALUES` may name settings that only `init` reads. Resume then refuses to change them. With replay,
-    an optional `observe(state, fresh) -> state` is shown each round's new rows.
+    an optional `observe(state, fresh) -> state` is shown each round's new rows, and an optional
+    `priorities(policy, fresh) -> [time, lane]` gives their first errors, which is done where they were collected.
     """
 
     @property

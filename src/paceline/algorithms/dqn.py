@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from paceline.algorithms.base import Losses, Needs, Update
-from paceline.algorithms.off_policy import ReplaySettings, default, having_seen
+from paceline.algorithms.off_policy import ReplaySettings, having_seen
 from paceline.algorithms.transitions import Terms, Transitions
 from paceline.data.actions import Interval
 from paceline.data.spaces import Spaces
@@ -43,10 +43,10 @@ class ValueSettings(ReplaySettings):
     dueling: bool = setting(True, "learn a state's value and each action's advantage apart")
     target_sync_updates: int = setting(250, "updates between copies to the target network", at_least=1, at_most=10**9)
     max_grad_norm: float | None = setting(10.0, "longer gradients are scaled down to this", above=0)
-    batch: int = default("batch", 64)
-    updates_per_step: float = default("updates_per_step", 0.25)
-    capacity: int = default("capacity", 100_000)
-    n_step: int = default("n_step", 3)
+    batch: int = ReplaySettings.default("batch", 64)
+    updates_per_step: float = ReplaySettings.default("updates_per_step", 0.25)
+    capacity: int = ReplaySettings.default("capacity", 100_000)
+    n_step: int = ReplaySettings.default("n_step", 3)
 
     def first_policy(self, spaces: Spaces, rng: np.random.Generator) -> Policy:
         if any(isinstance(part, Interval) for part in spaces.actions.parts.values()):
@@ -73,12 +73,8 @@ class ValueSettings(ReplaySettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DQN(ValueSettings):
-    """Off-policy, for whole-number actions. It reuses each step many times."""
-
-    @property
-    def needs(self) -> Needs:
-        return self.usual_needs
+class QLearning(ValueSettings):
+    """All of DQN but what it asks of the loop."""
 
     def init(self, spaces: Spaces, key: PRNGKeyArray) -> State:
         policy = self.first_policy(spaces, generator(key))
@@ -105,3 +101,12 @@ class DQN(ValueSettings):
         )
         policy = replace(policy, network=online, epsilon=value_at(self.epsilon, steps))
         return State(policy, target, optimizer), losses | {"epsilon": policy.epsilon}, rows.by_draw(errors)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DQN(QLearning):
+    """Off-policy, for whole-number actions. It reuses each step many times."""
+
+    @property
+    def needs(self) -> Needs:
+        return self.usual_needs

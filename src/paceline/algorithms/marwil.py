@@ -9,7 +9,6 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from paceline.algorithms.base import Losses, Update
-from paceline.algorithms.off_policy import default
 from paceline.algorithms.offline import OfflineSettings, State, log_likelihood, stop
 from paceline.data.spaces import Spaces
 from paceline.data.trajectory import Trajectory
@@ -31,7 +30,7 @@ class MARWIL(OfflineSettings):
     learning_rate: float | Schedule = setting(1e-3, "Adam's step size", at_least=0)
     beta: float = setting(1.0, "how much advantages count; 0 is behaviour cloning", at_least=0)
     max_weight: float = setting(20.0, "most that one action counts", at_least=1)
-    n_step: int = default("n_step", 32)
+    n_step: int = OfflineSettings.default("n_step", 32)
 
     def init(self, spaces: Spaces, key: PRNGKeyArray) -> State:
         rng, architecture = generator(key), self.architecture("stochastic", spaces)

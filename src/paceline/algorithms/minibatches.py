@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from paceline.data.layout import Tree
 from paceline.data.trajectory import Trajectory
+from paceline.maths.compiling import split_rows, whole_rows
 from paceline.maths.random import shuffles
 from paceline.networks.features import Features
 from paceline.networks.packed import Packed, with_vector
@@ -22,7 +23,7 @@ class Minibatches:
     def __init__(self, policy: Policy, fresh: Trajectory, size: int, length: int) -> None:
         time, lanes = fresh.valid.shape
         self._flat: Trajectory = flatten(fresh)
-        self._features, self._remembers = policy.features(self._flat.observation), policy.remembers
+        self._features, self._remembers = whole_rows(policy.features(self._flat.observation)), policy.remembers
         length = min(length, time, size) if self._remembers else 1
         self._offsets = np.arange(length, dtype=np.int32)[:, None] * lanes
         self._starts = np.arange(time * lanes, dtype=np.int32).reshape(time, lanes)[::length].ravel()
@@ -37,19 +38,22 @@ class Minibatches:
     def take(self, network: Packed, rows: Tree, order: Any, number: Array) -> tuple[Any, Tree, Bool[Array, " row"]]:
         """For one minibatch: what the network's head reads, its part of the flat `rows`, and which of them are real."""
         if order is None and not self._remembers:
-            return network.embed(self._features), rows, self._flat.valid
+            return network.embed(split_rows(self._features)), rows, self._flat.valid
         picked, real = np.arange(self._size), self._real
         if order is not None:
             # Dealt out like cards, so that no minibatch is left with only a few rows.
             places = number + self.count * np.arange(self._size, dtype=np.int32)
             picked, real = order[jnp.minimum(places, self._total - 1)], places < self._total
         if not self._remembers:
-            features, rows = _at((self._features, rows), picked)
+            features, rows = split_rows(_at((self._features, rows), picked))
             return network.embed(features), rows, real
 
         grid = jnp.asarray(self._starts)[picked] + self._offsets
         inside, grid = grid < len(self._flat.valid), jnp.minimum(grid, len(self._flat.valid) - 1)
-        valid, (features, rows) = real & inside & self._flat.valid[grid], _at((self._features, rows), grid.ravel())
+        valid, (features, rows) = (
+            real & inside & self._flat.valid[grid],
+            split_rows(_at((self._features, rows), grid.ravel())),
+        )
         encoded = network.torso.encode(Features.of(features)).reshape(*grid.shape, -1)
         vectors = network.torso.unroll(encoded, self._flat.first[grid], valid, _at(self._flat.carry, grid[0]))[0]
         return with_vector(features, flatten(vectors)), rows, valid.ravel()

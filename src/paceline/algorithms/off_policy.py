@@ -53,11 +53,5 @@ def having_seen(state: Any, fresh: Trajectory) -> Any:
     return state._replace(policy=state.policy.having_seen(*flatten((fresh.observation, fresh.valid))))
 
 
-def default(name: str, value: Any) -> Any:
-    """The shared field `name` with another default."""
-    metadata = ReplaySettings.__dataclass_fields__[name].metadata
-    return setting(value, metadata["help"], **metadata["limits"])
-
-
 def tracking(targets: Any, networks: Any, tau: float) -> Any:
     return jax.tree.map(lambda old, new: old + tau * (new - old), targets, networks)

@@ -10,7 +10,7 @@ from gymnasium.spaces import Discrete
 from jaxtyping import Array
 
 from paceline.algorithms.base import Losses, Needs
-from paceline.algorithms.off_policy import ReplaySettings, default, having_seen
+from paceline.algorithms.off_policy import ReplaySettings, having_seen
 from paceline.algorithms.transitions import Terms, Transitions
 from paceline.data.actions import Interval
 from paceline.data.spaces import Spaces
@@ -40,7 +40,7 @@ class OfflineSettings(ReplaySettings):
     activation: Activation = setting("relu", "activation between layers")
     normalize_observations: bool = setting(True, "standardise Box observations by the data's statistics")
     rollout: int = setting(100, "updates in a round, or with an environment the steps of each copy", at_least=1)
-    warmup: int = default("warmup", 0)
+    warmup: int = ReplaySettings.default("warmup", 0)
 
     @property
     def needs(self) -> Needs:

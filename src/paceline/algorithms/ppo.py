@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,20 +12,18 @@ from jaxtyping import Array, PRNGKeyArray
 
 from paceline.algorithms.base import Losses, Needs, Update
 from paceline.algorithms.minibatches import Minibatches
-from paceline.algorithms.shared import SharedSettings
+from paceline.algorithms.on_policy import GradientSettings, lag_ratios
 from paceline.algorithms.teams import standardized
 from paceline.data.layout import Tree
 from paceline.data.spaces import Spaces
 from paceline.data.trajectory import Trajectory
-from paceline.maths import Moments, Schedule, gae, masked_mean, standardize, value_at
-from paceline.maths.random import generator
-from paceline.networks.actors import with_std
+from paceline.maths import Moments, Schedule, gae, masked_mean, standardize, value_at, vtrace
+from paceline.maths.compiling import whole_rows
 from paceline.networks.features import Features
-from paceline.networks.mlp import Activation
 from paceline.networks.packed import Packed
 from paceline.networks.torso import flatten, over_rows
 from paceline.policy.policy import Policy
-from paceline.settings import Code, setting
+from paceline.settings import setting
 
 # A critic fits the noise in a large global state sooner than its signal, unless that state is made faint.
 STATE_SCALE = 0.2
@@ -71,30 +69,15 @@ class Progress(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Proximal(SharedSettings):
+class Proximal(GradientSettings):
     """All of PPO but what it asks of the loop. If that has a global state, the critic sees it."""
 
     STARTING_VALUES = ("initial_std", "kl_penalty")
 
-    gamma: float = setting(0.99, "discount", at_least=0, at_most=1)
-    learning_rate: float | Schedule = setting(3e-4, "Adam's step size", at_least=0)
-    hidden: tuple[int, ...] = setting((64, 64), "layer widths of the actor and of the critic", at_least=1)
-    activation: Activation = setting("tanh", "activation between layers")
-    rollout: int = setting(128, "steps of each copy in a round", at_least=1)
     epochs: int = setting(10, "passes over each round's rows", at_least=1, at_most=10_000)
     minibatch: int = setting(64, "most rows in a gradient step", at_least=1)
     gae_lambda: float = setting(0.95, "GAE's trade of bias against variance", at_least=0, at_most=1)
     clip: float | Schedule | None = setting(0.2, "how far the probability ratio may move from 1", above=0)
-    entropy_weight: float | Schedule = setting(0.0, "weight of the entropy bonus", at_least=0)
-    value_weight: float = setting(0.5, "weight of the value loss", at_least=0)
-    max_grad_norm: float | None = setting(0.5, "longer gradients are scaled down to this", above=0)
-    distribution: Literal["gaussian", "beta"] | Code = setting(
-        "gaussian", "of continuous actions; or your own function"
-    )
-    initial_std: float = setting(1.0, "first spread of continuous actions, where the bounds are -1 and 1", above=0)
-    normalize_observations: bool = setting(True, "standardise Box observations by running statistics")
-    normalize_rewards: bool = setting(True, "divide rewards by the running deviation of the return")
-    normalize_advantages: bool = setting(True, "standardise each round's advantages")
     value_clip: float | None = setting(None, "how far a value may move in a round", above=0)
     dual_clip: float | None = setting(None, "largest ratio that counts for a negative advantage", above=1)
     kl_penalty: float | None = setting(None, "first weight of an adaptive KL penalty", above=0)
@@ -102,23 +85,19 @@ class Proximal(SharedSettings):
     kl_stop: float | None = setting(None, "end the round's updates at a minibatch with more KL than this", above=0)
     recompute_advantages: bool = setting(False, "estimate advantages again before each epoch")
 
-    @property
-    def usual_needs(self) -> Needs:
-        return Needs(self.rollout, scale_rewards=self.gamma if self.normalize_rewards else None, senses=self.senses)
-
     def init(self, spaces: Spaces, key: PRNGKeyArray) -> State:
-        rng, architecture = generator(key), self.architecture("stochastic", spaces, distribution=self.distribution)
-        actor = with_std(architecture.build(spaces, rng), self.initial_std)
-        policy = Policy.of(spaces, actor, normalize=self.normalize_observations)
-        width = spaces.team.state_width
-        mlp = architecture.mlp(policy.latent_width, 1, rng, output_gain=1)  # It shares the actor's torso.
+        (policy, mlp), width = self.first_networks(spaces, key), spaces.team.state_width
         mlp.weights[0] = np.pad(mlp.weights[0], ((0, width), (0, 0)))  # It starts blind to any state.
         critic = Packed.of(mlp)
         optimizer, penalty = self.descent().init((policy.network, critic)), np.float32(self.kl_penalty or 0)
         return State(policy, critic, optimizer, penalty, Moments.start(width) if width else None)
 
-    def policy(self, state: State) -> Policy:
-        return state.policy
+    def estimates(self, fresh: Trajectory, value: Array, next_value: Array, ratios: Any) -> tuple[Array, Array]:
+        """Advantages and value targets. There are `ratios` only where an older policy acted."""
+        if ratios is not None:
+            return vtrace(fresh, value, next_value, ratios, self.gamma, self.gae_lambda)
+        advantage = gae(fresh, value, next_value, self.gamma, self.gae_lambda)
+        return advantage, value + advantage
 
     def objective(
         self, distribution: Any, value: Array, rows: Rows, valid: Array, steps: Array, kl_penalty: Array
@@ -156,10 +135,11 @@ class Proximal(SharedSettings):
             value, next_value = (
                 over_rows(partial(_value, critic), *each) for each in zip((now, later), states, strict=True)
             )
-            advantage = gae(fresh, value, next_value, self.gamma, self.gae_lambda)
+            distribution = actor.head(flatten(now))
+            advantage, target = self.estimates(fresh, value, next_value, lag_ratios(policy, distribution, fresh))
             scaled = standardize(advantage, fresh.valid) if self.normalize_advantages else advantage
-            log_prob = actor.head(flatten(now)).log_prob(flat.action)
-            return Rows(flat.action, log_prob, *flatten((value, scaled, value + advantage, states[0])))
+            log_prob = distribution.log_prob(flat.action)
+            return whole_rows(Rows(flat.action, log_prob, *flatten((value, scaled, target, states[0]))))
 
         @jax.jit  # So that it is traced once, though it is called for its shapes too.
         def slopes(networks: tuple[Packed, Packed], rows: Rows, order: Any, number: Array) -> tuple[Any, Losses]:

@@ -4,12 +4,15 @@ from collections.abc import Collection
 from dataclasses import MISSING
 from typing import Any
 
+from paceline.algorithms.apex import ApeX
+from paceline.algorithms.appo import APPO
 from paceline.algorithms.base import Algorithm
 from paceline.algorithms.bc import BC
 from paceline.algorithms.bcq import BCQ
 from paceline.algorithms.cql import CQL
 from paceline.algorithms.crr import CRR
 from paceline.algorithms.dqn import DQN
+from paceline.algorithms.impala import IMPALA
 from paceline.algorithms.iql import IQL
 from paceline.algorithms.mappo import MAPPO
 from paceline.algorithms.marwil import MARWIL
@@ -25,6 +28,7 @@ from paceline.settings import fields_of
 
 ALGORITHMS: dict[str, Any] = {"ppo": PPO, "dqn": DQN, "sac": SAC, "mappo": MAPPO, "qmix": QMIX, "vdn": VDN}
 ALGORITHMS |= {"bc": BC, "marwil": MARWIL, "cql": CQL, "bcq": BCQ, "crr": CRR, "td3bc": TD3BC, "iql": IQL}
+ALGORITHMS |= {"impala": IMPALA, "appo": APPO, "apex": ApeX}
 
 
 def algorithm_class(name: str) -> Any:

@@ -1,6 +1,5 @@
 """`paceline eval`."""
 
-from pathlib import Path
 from typing import Any
 
 from paceline.cli import games
@@ -9,6 +8,7 @@ from paceline.cli.flags import WORKER_OPTIONS, Parser
 from paceline.cli.objects import make_callbacks, own_parts
 from paceline.cli.printing import describe_stats, keeping_output_clean, show
 from paceline.collect.collector import evaluate
+from paceline.files.remote import fetched
 from paceline.policy.agent import load, load_policies
 
 _PASSED_ON = ("env", "episodes", "seed", "envs", "explore", *WORKER_OPTIONS)
@@ -36,7 +36,10 @@ def run(arguments: list[str]) -> int:
 
 
 def _players(options: dict[str, Any]) -> Any:
-    path, own = Path(options["policy"]).expanduser(), own_parts(options)
-    if path.is_dir() and not (path / "config.json").exists():
-        return load_policies(path, **own) | games.named_players(options)
-    return {path.name: load(path, **own)} | games.named_players(options) if "named" in options else load(path, **own)
+    own = own_parts(options)
+    with fetched(options["policy"]) as path:
+        if path.is_dir() and not (path / "config.json").exists():
+            return load_policies(path, **own) | games.named_players(options)
+        return (
+            {path.name: load(path, **own)} | games.named_players(options) if "named" in options else load(path, **own)
+        )

@@ -68,11 +68,18 @@ class Parser(argparse.ArgumentParser):
 
     def add_training(self) -> None:
         self.add_workers()
+        self.add_argument("--cluster", metavar="ADDRESS", help="auto or HOST:PORT of a Ray cluster; none to leave one")
+        self.add_argument("--learners", metavar="N", help="devices, or a cluster's processes, that share each update")
+        for role in ("sampler", "learner"):
+            self.add_argument(f"--{role}-resources", metavar="JSON", help="""for each, such as '{"GPU": 0.25}'""")
+        self.add_argument("--shards", metavar="N", help="of Ape-X's replay on a cluster (default: 2)")
+        self.add_argument("--cluster-timeout", metavar="S", help="how long to wait for resources (default: 600)")
         self.add_argument("--steps", metavar="N", help="train until the run has taken this many steps")
         self.add_argument("--stop-at", metavar="SCORE", help="stop once the mean return reaches this")
         self.add_argument("--batch-mode", metavar="MODE", help="truncate_episodes or complete_episodes")
         self.add_argument("--eval-every", metavar="N", help="steps between evaluations; 0 for none")
         self.add_argument("--eval-episodes", metavar="N", help="episodes in each evaluation")
+        self.add_argument("--eval-parallel", action=argparse.BooleanOptionalAction, help="evaluate beside training")
         self.add_argument("--eval-opponent", metavar="WHO", help="in a game: random, a policy file or module:name")
         self.add_argument(
             "--estimators", dest="eval_estimators", metavar="NAME", nargs="+", help="to run at each evaluation"

@@ -10,11 +10,11 @@ from paceline.cli.config_file import table
 from paceline.cli.flags import Parser
 from paceline.collect.players import RANDOM
 from paceline.collect.seating import read_policy_for
+from paceline.collect.self_play import SelfPlay
 from paceline.envs.source import EnvSource
 from paceline.errors import PacelineError, refuse_unknown
 from paceline.policy.agent import load
 from paceline.settings import checked, fields_of
-from paceline.train.self_play import SelfPlay
 
 KEYS = ("policies", "policy_for", "reward_metric", "self_play")
 PLAYER = "random, a policy file or module:name"

@@ -83,7 +83,7 @@ def make_evaluation(base: Any, options: dict[str, Any], usual: dict[str, Any]) -
     """`base` is a table of settings, or None or false for no evaluation. The flags in `options` override it."""
     flags = {
         name: options[f"eval_{name}"]
-        for name in ("every", "episodes", "estimators", "data")
+        for name in ("every", "episodes", "estimators", "data", "parallel")
         if f"eval_{name}" in options
     }
     if base in (None, False) and not flags:
@@ -98,6 +98,23 @@ def make_checkpoints(base: Any, options: dict[str, Any]) -> Checkpoints | None:
     flags = {"every_seconds": options["checkpoint_seconds"]} if "checkpoint_seconds" in options else {}
     settings = table(base or {}, "checkpoints") | flags
     return Checkpoints(**settings) if settings else None
+
+
+def cluster_arguments(options: dict[str, Any]) -> dict[str, Any]:
+    """`cluster` and `learners`, where the options say anything of them."""
+    names = {
+        "sampler_resources": "sampler",
+        "learner_resources": "learner",
+        "shards": "shards",
+        "cluster_timeout": "timeout",
+    }
+    flags = {setting: options[name] for name, setting in names.items() if name in options}
+    arguments: dict[str, Any] = {name: options[name] for name in ("cluster", "learners") if name in options}
+    if isinstance(given := options.get("cluster"), dict):
+        arguments["cluster"] = table(given, "cluster") | flags
+    elif flags:
+        arguments["cluster"] = ({} if given is None else {"address": given}) | flags
+    return arguments
 
 
 def listed(value: Any) -> list[Any]:

@@ -29,7 +29,7 @@ def run(arguments: list[str]) -> int:
 
     folder = RunFolder(arguments[0])
     stored = folder.read_config()
-    with reading(folder.path):
+    with reading(folder):
         built_in = objects.find_algorithm(stored["algorithm"]["name"]) if stored["algorithm"]["built_in"] else None
         stored = {
             key: stored[key] for key in ("algorithm", "batch_mode", "checkpoints", "evaluation", "goal", "loggers")
@@ -39,10 +39,10 @@ def run(arguments: list[str]) -> int:
     options = parser.parse(arguments)
     goal = (stored["goal"] or {}) | {name: options[name] for name in ("steps", "stop_at") if name in options}
     if "steps" not in goal:
-        raise PacelineError(f"The run in {folder.path} has no goal yet. Give --steps.")
+        raise PacelineError(f"The run in {folder} has no goal yet. Give --steps.")
     with keeping_output_clean(options):
         overrides = objects.take_settings(built_in, options) | _overrides(stored, options)
-        trainer = Trainer.resume(options["out"], options.get("env"), **overrides)
+        trainer = Trainer.resume(folder, options.get("env"), **overrides)
     return train_and_show(trainer, goal["steps"], goal.get("stop_at"), options, [])
 
 
@@ -61,7 +61,7 @@ def _overrides(stored: dict[str, Any], options: dict[str, Any]) -> dict[str, Any
         overrides["algorithm"] = objects.make_algorithm(found, objects.take_settings(found, had, imports=False))
     if named_players := games.named_players(options):
         overrides["algorithm"] = named_players
-    if options.keys() & {"eval_every", "eval_episodes", "eval_opponent", "eval_estimators"}:
+    if options.keys() & {"eval_every", "eval_episodes", "eval_opponent", "eval_estimators", "eval_parallel"}:
         opponent = {"opponent": games.player(options["eval_opponent"])} if "eval_opponent" in options else {}
         if opponent and stored["evaluation"]:
             stored["evaluation"]["opponent"] = None
@@ -70,4 +70,4 @@ def _overrides(stored: dict[str, Any], options: dict[str, Any]) -> dict[str, Any
         base = stored_evaluation(stored, options.get("env"), f"The run in {options['out']}")
         settings = (vars(base) if base else {}) | opponent
         overrides["evaluation"] = objects.make_evaluation(settings or None, options, {"every": objects.EVALUATE_EVERY})
-    return overrides | games.arguments(options)
+    return overrides | games.arguments(options) | objects.cluster_arguments(options)

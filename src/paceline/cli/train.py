@@ -1,7 +1,6 @@
 """`paceline train`. A flag overrides the config file, which overrides the preset."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from paceline.algorithms.registry import ALGORITHMS
@@ -22,7 +21,7 @@ _PASSED_ON = ("envs", "seed", "out", "batch_mode", *WORKER_OPTIONS)
 _FILE_KEYS = (
     *("algorithm", "env", "env_kwargs", "steps", "stop_at", "resume", "preset", "quiet", *_PASSED_ON),
     *("evaluation", "checkpoints", "callbacks", "loggers", *games.KEYS, *logs.KEYS),
-    *("data", "holdout", "init", "record"),
+    *("data", "holdout", "init", "record", "cluster", "learners"),
 )
 
 
@@ -68,6 +67,7 @@ def run(arguments: list[str]) -> int:
             loggers=objects.make_loggers(options.get("loggers"), options.get("quiet", False)),
             self_play=self_play,
             **games.arguments(options),
+            **objects.cluster_arguments(options),
             **{name: options[name] for name in _PASSED_ON if name in options},
         )
     return train_and_show(trainer, steps, options.get("stop_at"), options, notes)
@@ -80,7 +80,7 @@ def _data(options: dict[str, Any]) -> tuple[Any, Any]:
         if "holdout" in options:
             raise PacelineError("holdout needs logs. Add --data.")
         return None, init
-    sources, like = logs.shares_in(options["data"]), init and read_table(Path(init).expanduser())
+    sources, like = logs.shares_in(options["data"]), init and read_table(init)
     if isinstance(sources, dict):
         if "holdout" in options:
             raise PacelineError("holdout takes part of one source. With shares, give the evaluation --eval-data.")
@@ -101,6 +101,12 @@ def train_and_show(trainer: Trainer, steps: Any, stop_at: Any, options: dict[str
     lines = [f"The run has taken {report.steps:,} steps in {report.seconds:.1f} s."]
     if trainer.best_score is not None:
         lines.append(f"Best evaluation: {trainer.best_score:.6g}")
+    if lost := [
+        f"{count:,} {name[5:].replace('_', ' ')}"
+        for name, count in (report.cluster or {}).items()
+        if name.startswith("lost_")
+    ]:
+        lines.append(f"Lost on the cluster: {', '.join(lost)}")
     if out is not None:
         lines.append(f"Policies: {out}/best and {out}/last")
     show(options, report.to_json() | {"best_score": trainer.best_score}, lines)
@@ -123,6 +129,8 @@ def _read(arguments: list[str]) -> tuple[Any, dict[str, Any]]:
         parser.add_settings(objects.class_of(algorithm))
     flags = parser.parse(arguments)
     options = file | flags
+    if isinstance(file.get("cluster"), dict) and flags.get("cluster", "none").lower() != "none":
+        options["cluster"] = table(file["cluster"], "cluster") | {"address": flags["cluster"]}
     possible = [algorithm] if algorithm else ALGORITHMS.values()  # The misspelt key may be "algorithm" itself.
     known = dict.fromkeys([*_FILE_KEYS, *(name for each in possible for name in fields_of(each))])
     refuse_unknown(file, known, f"setting in {path}:")

@@ -20,7 +20,7 @@ from paceline.data.spaces import Spaces
 from paceline.envs.compiled import CompiledEnv
 from paceline.envs.group import Info
 from paceline.envs.source import EnvSource
-from paceline.errors import PacelineError
+from paceline.errors import HaltedError, PacelineError
 from paceline.maths.compiling import jit
 from paceline.maths.random import is_key, key_bits
 from paceline.policy.acting import PolicyActor
@@ -31,6 +31,8 @@ _ANY_KEY = np.zeros(2, np.uint32)
 
 class CompiledCopies:
     """One object stands for all copies, since their states are arrays."""
+
+    halted = False
 
     def __init__(self, source: EnvSource, count: int, *, keep_infos: bool) -> None:
         self.source, self.count, self.keep_infos, self.first = source, count, keep_infos, None
@@ -69,7 +71,7 @@ class CompiledSampler:
         self._warned = False
         self._trace()
         with self.tracing():
-            self._unused = self.stepper.start(jax.tree.unflatten(actor.structure, actor.leaves))
+            self._unused = self.stepper.start(actor.policy)
 
     def seed(self, seed: int, purpose: str, *numbers: int) -> None:
         keys = [
@@ -86,6 +88,8 @@ class CompiledSampler:
         )
         sample, rows = Sample(np.zeros(0, self._dtype), [], [], [], {}), []
         while (quota.left > 0).any() or (whole and unit == "steps" and not np.all(self.lanes.between)):
+            if self.copies.halted:
+                raise HaltedError
             with self.tracing():
                 self.lanes, quota, played = self._play(actor.leaves, self.lanes, quota, actor.structure, actor.explore)
             self.require_sound(self.lanes)

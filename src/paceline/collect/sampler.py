@@ -14,7 +14,7 @@ from paceline.data.seeds import streams
 from paceline.data.spaces import Spaces
 from paceline.envs.copies import Copies
 from paceline.envs.group import Info
-from paceline.errors import log
+from paceline.errors import HaltedError, log
 
 BatchMode = Literal["truncate_episodes", "complete_episodes"]
 
@@ -40,6 +40,10 @@ class Sample(NamedTuple):
     reset_infos: dict[int, Info]  # By episode.
     lost: Collection[int] = ()  # Episodes that a fault cut short. They count in no statistics.
     games: Any = None  # From a `Table`. Then `rows` has one for each step of the whole game, if any are kept.
+    stale: Collection[int] = ()  # Copies whose policy was too old to learn from. They still count in statistics.
+
+    def timely(self, rows: np.ndarray, copies: int) -> np.ndarray:
+        return rows[~np.isin(rows["lane"] % copies, list(self.stale))] if self.stale else rows
 
 
 class Sampler:
@@ -66,9 +70,13 @@ class Sampler:
 
     def seed(self, seed: int, purpose: str, *numbers: int) -> None:
         """Starts over, dropping any episode in progress."""
-        self.copies.seed(streams(seed, f"{purpose} env", numbers, self.copies.count))
-        self.actor.seed(streams(seed, f"{purpose} act", numbers, self.copies.count))
-        self.recorder.restore(self._unused)
+        self.copies.seed(streams(seed, f"{purpose} env", numbers, self.copies.count, self.copies.offset))
+        self.start_over(seed, purpose, *numbers)
+
+    def start_over(self, seed: int, purpose: str, *numbers: int, begun: int = 0) -> None:
+        """All but the copies. `begun` episodes have their numbers already."""
+        self.actor.seed(streams(seed, f"{purpose} act", numbers, self.copies.count, self.copies.offset))
+        self.recorder.restore((self._unused[0], begun))
         self.between_episodes = set(self.every_lane)
 
     def sample(self, count: int, unit: Unit = "steps") -> Sample:
@@ -80,6 +88,8 @@ class Sampler:
         self._stepping, self._lost = set[int](), set[int]()
         try:
             while lanes := quota.active:
+                if copies.halted:
+                    raise HaltedError
                 if self._wait_for:
                     room = None if quota.room is None else quota.room - len(self._stepping)
                     lanes = [lane for lane in lanes if lane not in self._stepping][:room]

@@ -33,8 +33,8 @@ class ScriptedActor:
 
     def __init__(self, agent: Any, spaces: Spaces, copies: int, *, explore: bool) -> None:
         require_agent(agent)
-        self._original, self.spaces, self._copies = copy.deepcopy(agent), spaces, copies
-        self._explore = explore and isinstance(agent, Agent)
+        self.original, self.spaces, self._copies = copy.deepcopy(agent), spaces, copies
+        self.explore = explore and isinstance(agent, Agent)
 
     def seed(self, streams: list[int]) -> None:
         self._agents: list[Any] = []
@@ -44,7 +44,7 @@ class ScriptedActor:
         """Adds lanes, to make one for each stream."""
         self._lanes = np.arange(len(streams))
         for bits in streams[len(self._agents) :]:
-            self._agents.append(agent := copy.deepcopy(self._original))
+            self._agents.append(agent := copy.deepcopy(self.original))
             if isinstance(agent, Agent):
                 agent._actor.seed([bits])
 
@@ -75,13 +75,13 @@ class ScriptedActor:
                 actions[row] = layout.pack(action)
             except MisfitError as error:
                 raise PacelineError(
-                    f"In copy {lane % self._copies}, the {error}. Fix {name_of(self._original)}.act."
+                    f"In copy {lane % self._copies}, the {error}. Fix {name_of(self.original)}.act."
                 ) from None
         return actions, layout.to_unit(actions), np.nan
 
     def _others(self, rows: Mapping[str, np.ndarray], lane: int) -> dict[str, Any]:
         """What a subclass of `Agent` is given beside the observation, where its policy needs it."""
-        senses, others = self.spaces.senses, dict[str, Any]({"explore": True} if self._explore else {})
+        senses, others = self.spaces.senses, dict[str, Any]({"explore": True} if self.explore else {})
         if senses.mask == "info":
             others[MASK] = rows["view"][MASK][lane].copy()
         return others | ({"reward": rows["reward"].item(lane)} if senses.previous_reward else {})

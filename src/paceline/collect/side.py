@@ -42,6 +42,7 @@ class Side:
         """It keeps rows if it is `watched`, or for an algorithm with these `needs`."""
         self._stamped = watched or bool(needs and needs.joint)  # Whether rows say when in the game they were.
         self.name, self.actor, self.spaces, self._copies, self.mask_rule = name, actor, spaces, copies, masks
+        self.needs = needs
         self._roster, self.agents = copies.spaces.roster, np.zeros(0, np.int64)
         self.recorder = Recorder(spaces, 0, keep_rows=watched or needs is not None, keep_raw=watched)
         self._state, self._copy_streams = np.zeros(0, _LANE), [0] * copies.count

@@ -37,6 +37,7 @@ class Games(NamedTuple):
     places: dict[str, Columns]  # Where each row belongs in a batch, if the table is watched.
     results: list[Result]
     lineups: dict[int, Lineup]  # Of the games that began.
+    joining: dict[str, np.ndarray]  # Of a team that learns as one: the open rows of agents yet to make a move.
 
     def batch(self) -> Batch:
         places = {name: {key: values.copy() for key, values in own.items()} for name, own in self.places.items()}
@@ -69,8 +70,12 @@ class Table:
             side.seed(streams)
         self._forget()
 
+    def skip_to(self, step: int) -> None:
+        self._clock = step
+        self._forget()
+
     def reset_episode(self, lane: int) -> None:
-        lineup = self.lineups[lane] = self.seating.lineup(lane, self._begun[lane])
+        lineup = self.lineups[lane] = self.seating.lineup(self.copies.offset + lane, self._begun[lane])
         self._begun[lane] += 1
         self._returns[lane] = 0
         self._starting.add(lane)
@@ -120,7 +125,8 @@ class Table:
                 rows[name] = own
                 if self.watched:
                     rows[name], places[name] = self._placed(own, side.agents)
-        games = Games(self._taken, self._clock - self._taken, rows, places, self._results, self._lineups)
+        joining = {name: side.joining() for name, side in self.sides.items() if side.needs and side.needs.joint}
+        games = Games(self._taken, self._clock - self._taken, rows, places, self._results, self._lineups, joining)
         self._forget()
         return games
 

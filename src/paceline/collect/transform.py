@@ -55,6 +55,7 @@ def take_back(batch: Columns, rows: np.ndarray, spaces: Spaces) -> None:
             action = spaces.actions.stack(batch["action"])
             changed = (action != rows["action"]).reshape(len(rows), -1).any(1)
             rows["unit_action"][changed] = spaces.actions.to_unit(action[changed])
+            rows["log_prob"][changed] = np.nan
             masks = spaces.view.masks
             if masks and not masks.allows(rows["view"][MASK], spaces.actions.fields(rows["unit_action"])).all():
                 raise MisfitError(f"an action is one that its {MASK} forbids")

@@ -11,5 +11,5 @@ def stream(seed: int, purpose: str, *numbers: int) -> int:
     return int(sequence.generate_state(1, np.uint64)[0])
 
 
-def streams(seed: int, purpose: str, numbers: tuple[int, ...], copies: int) -> list[int]:
-    return [stream(seed, purpose, *numbers, copy) for copy in range(copies)]
+def streams(seed: int, purpose: str, numbers: tuple[int, ...], copies: int, first: int = 0) -> list[int]:
+    return [stream(seed, purpose, *numbers, copy) for copy in range(first, first + copies)]

@@ -8,6 +8,8 @@ from paceline.data.layout import Tree
 from paceline.data.recorder import view_columns
 from paceline.data.spaces import Spaces
 
+LEAST_ERROR = 1e-6  # Added to each, so that prioritised replay can draw a row that has none.
+
 
 class Trajectory(NamedTuple):
     """One row for each action. A lane is one agent of one environment copy, or one draw from replay."""
@@ -25,6 +27,8 @@ class Trajectory(NamedTuple):
     burn_in: Any = None  # From replay with memory: the views of the rows before these, and which are real.
     state: Any = None  # In a game, if the algorithm needs it: the global state at the observation, as a vector.
     next_state: Any = None
+    log_prob: Any = None  # If an older policy acted: as `Policy.log_prob` gave it then, or NaN where not known.
+    error: Any = None  # For prioritised replay: the size of each row's error as it was collected, or 0 if not known.
 
 
 def arrange(rows: np.ndarray, lanes: int, time: int) -> tuple[np.ndarray, np.ndarray]:
@@ -48,7 +52,14 @@ def padded_length(time: int, longest: int) -> int:
     return time
 
 
-def to_trajectory(grid: np.ndarray, valid: np.ndarray, spaces: Spaces) -> Trajectory:
+def ranks_in_lanes(lanes: np.ndarray) -> np.ndarray:
+    """For each row, how many of its lane come before it."""
+    counts, ranks = np.bincount(lanes), np.empty(len(lanes), np.int32)
+    ranks[np.argsort(lanes, kind="stable")] = np.arange(len(lanes)) - (counts.cumsum() - counts).repeat(counts)
+    return ranks
+
+
+def to_trajectory(grid: np.ndarray, valid: np.ndarray, spaces: Spaces, *, lagging: bool = False) -> Trajectory:
     view, next_view = (spaces.view.layout.tree(grid[name]) for name in view_columns(spaces))
     return Trajectory(
         view,
@@ -59,5 +70,7 @@ def to_trajectory(grid: np.ndarray, valid: np.ndarray, spaces: Spaces) -> Trajec
         grid["terminated"].copy(),
         grid["truncated"].copy(),
         valid,
+        log_prob=grid["log_prob"].astype(np.float32) if lagging else None,
+        error=grid["error"].copy() if "error" in (grid.dtype.names or ()) else None,
         **{name: grid[name].copy() for name in ("state", "next_state") if spaces.team.state_width},
     )

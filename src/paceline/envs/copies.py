@@ -57,8 +57,11 @@ class Placement:
 class Copies:
     """It has a `Group`'s methods. Copies in `lost` must be reset, and the caller takes them out of it."""
 
-    def __init__(self, source: EnvSource, placement: Placement, *, keep_infos: bool) -> None:
-        self.source, self.count, self.keep_infos = source, placement.envs, keep_infos
+    halted = False  # Another thread sets it to end a sample.
+
+    def __init__(self, source: EnvSource, placement: Placement, *, keep_infos: bool, offset: int = 0) -> None:
+        """`offset` is the number of the first copy, where these are only some of a run's."""
+        self.source, self.count, self.keep_infos, self.offset = source, placement.envs, keep_infos, offset
         self.group: Group
         if placement.workers:
             from paceline.envs.workers import Workers  # Most runs need none of what it imports.
@@ -95,6 +98,14 @@ class Copies:
         self.seeds = [seed % 2**31 for seed in seeds]  # Many simulators take no more than a C int.
         self.history, self.unseeded = History(self.count), set(range(self.count))
         self._early: dict[int, Begun] = {}
+
+    def start_over(self, taken: list[int], calls: list[tuple[str, tuple]]) -> None:
+        """As if each copy had been lost after that many steps, and those calls."""
+        self.remake()
+        self.seed(self.seeds)
+        self.history.starts = [Start(None, steps) for steps in taken]
+        self.history.taken, self.history.calls = list(taken), list(calls)
+        self.group.lost.update(range(self.count) if calls else ())
 
     def offers_masks(self) -> bool:
         """Whether `info` has a mask."""
@@ -177,7 +188,9 @@ class Copies:
         """`error`, saying where it arose. `when` has a place for the copy's count of steps."""
         where = self.source.name
         if lane is not None:
-            where += f", copy {lane}, {when.format(self.history.taken[lane]) if when else 'as it was made'}"
+            where += f", copy {self.offset + lane}, " + (
+                when.format(self.history.taken[lane]) if when else "as it was made"
+            )
         if isinstance(error, MisfitError):
             error.args = (f"{where}: {error}. Fix the environment; `paceline check` finds such mistakes.",)
         elif not isinstance(error, PacelineError):

@@ -22,6 +22,24 @@ from paceline.envs.local import Local
 from paceline.errors import PacelineError
 
 
+def unpack_source(packed: bytes) -> Any:
+    """What `pack_source` sent."""
+    source, registry = pickle.loads(packed)
+    gymnasium.registry.update(registry)
+    warnings.filterwarnings("ignore", ".*Overriding environment")  # Modules may register those ids again.
+    return source
+
+
+def portable(error: Exception) -> tuple[Exception, str]:
+    """The error, or a stand-in if it cannot be sent to another process, and its traceback."""
+    text = "".join(traceback.format_exception(error)).rstrip()
+    try:
+        pickle.loads(cloudpickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"{type(error).__name__}: {error}"), text
+    return error, text
+
+
 def share(memory: int, spaces: Spaces, count: int) -> list[np.ndarray]:
     """Every copy's observation from a step, that from a reset, and its action, in the open file `memory`."""
     kinds = {"stepped": spaces.observations.dtype, "reset": spaces.observations.dtype, "action": spaces.actions.dtype}
@@ -40,10 +58,7 @@ class Server:
         self.group: Any = None
 
     def make(self, packed: bytes, lanes: range, keep_infos: bool) -> Iterator[Any]:
-        source, registry = pickle.loads(packed)
-        gymnasium.registry.update(registry)
-        warnings.filterwarnings("ignore", ".*Overriding environment")  # Modules may register those ids again.
-        self.group = Local(source, lanes, keep_infos=keep_infos)
+        self.group = Local(unpack_source(packed), lanes, keep_infos=keep_infos)
         self.group.remake()
         yield self.group.spaces, self.group.has_time_limit
 
@@ -87,7 +102,9 @@ def serve(requests: int, replies: int, lifeline: int, memory: int) -> None:
                 for reply in getattr(server, name)(*arguments):
                     outgoing.send_bytes(_packed(name, reply))
             except Exception as error:
-                outgoing.send_bytes(_packed_error(error, getattr(server.group, "culprit", None)))
+                outgoing.send_bytes(
+                    cloudpickle.dumps(("error", (*portable(error), getattr(server.group, "culprit", None))))
+                )
     if server.group:
         server.group.close()
     sys.stdout.flush()
@@ -112,12 +129,3 @@ def _packed(name: str, reply: Any) -> bytes:
     except Exception as error:
         what = "The result of call_envs" if name == "call" else "The environment's info"
         raise PacelineError(f"{what} cannot leave its worker: {error}. Return plain data, or use workers=0.") from None
-
-
-def _packed_error(error: Exception, lane: int | None) -> bytes:
-    text = "".join(traceback.format_exception(error))
-    try:
-        pickle.loads(packed := cloudpickle.dumps(("error", (error, lane, text))))
-    except Exception:
-        return pickle.dumps(("error", (RuntimeError(f"{type(error).__name__}: {error}"), lane, text)))
-    return packed

@@ -208,8 +208,8 @@ class Workers:
             self.spaces = getattr(self, "spaces", spaces)
             self.spaces.require_match(spaces, "One copy", f"copy {worker.lanes[0]}")
         elif name == "error":
-            error, self.culprit, traceback = reply
-            error.add_note(f"In worker {worker.number}:\n{traceback.rstrip()}")
+            error, traceback, self.culprit = reply
+            error.add_note(f"In worker {worker.number}:\n{traceback}")
             raise error
 
     def _take_starts(self, begun: list[tuple]) -> None:

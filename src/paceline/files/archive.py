@@ -16,7 +16,7 @@ from safetensors.numpy import save_file
 from paceline.errors import PacelineError
 from paceline.files.plain import Arrays
 
-FORMAT_VERSIONS = {"policy": 3, "checkpoint": 3, "run": 3, "dataset": 1}
+FORMAT_VERSIONS = {"policy": 4, "checkpoint": 4, "run": 4, "dataset": 1}
 PARTIAL = ".partial"
 
 

@@ -1,6 +1,7 @@
 """`read`: any logs, as one `Dataset`."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -13,6 +14,7 @@ from gymnasium.spaces import Discrete
 from paceline.data.spaces import Spaces
 from paceline.data.table import Labels, Table, labels_of
 from paceline.errors import PacelineError, log
+from paceline.files.remote import fetched, is_url, shown
 from paceline.formats import fitting
 from paceline.formats.arrow import read_frame
 from paceline.formats.assemble import Assembler
@@ -62,7 +64,25 @@ def load_logs(
     source: Any, options: dict[str, Any], observation: Space | None, action: Space | None, like: Table | None
 ) -> Dataset:
     sources = list(source) if isinstance(source, list | tuple) else [source]
-    parts = [each for one in sources for each in ([one] if hasattr(one, "iloc") else files_in(one))]
+    with ExitStack() as stack:
+        parts, names = list[Any](), list[Any]()
+        for one in sources:
+            found = (
+                [one] if hasattr(one, "iloc") else files_in(stack.enter_context(fetched(one)) if is_url(one) else one)
+            )
+            parts, names = parts + found, names + ([one] if is_url(one) else found)
+        dataset, like = _load_parts(parts, options, observation, action, like)
+    # A URL with a password in it is not kept, so resuming asks for it again.
+    if all(isinstance(name, Path) or (is_url(name) and shown(name) == name) for name in names):
+        given = [role for role, space in {"observation": observation, "action": action}.items() if space is not None]
+        dataset.recipe = {"files": list(map(str, names)), "options": options, "like": like and like.to_json()}
+        dataset.recipe |= {"splits": [], "spaces": dataset.described.spaces.to_json(), "given": given}
+    return dataset
+
+
+def _load_parts(
+    parts: list[Any], options: dict[str, Any], observation: Space | None, action: Space | None, like: Table | None
+) -> tuple[Dataset, Table | None]:
     if len(paths := [part for part in parts if isinstance(part, Path)]) != len(set(paths)):
         raise PacelineError(f"{next(path for path in paths if paths.count(path) > 1)} is listed twice. List it once.")
     own = {path: found for path in paths if (found := _own_description(path))}
@@ -85,15 +105,7 @@ def load_logs(
     dataset, *rest = (each.fitted(wanted, step_limit=options.get("step_limit")) for each in datasets)
     if rest:
         dataset = Dataset.of(dataset.described, chain(dataset.blocks(), rest[0].blocks()), rest[0])
-    if len(paths) == len(parts):
-        known = {"spaces": spaces.to_json(), "given": [role for role, space in given.items() if space is not None]}
-        dataset.recipe = {
-            "files": list(map(str, paths)),
-            "options": options,
-            "like": like and like.to_json(),
-            "splits": [],
-        } | known
-    return dataset
+    return dataset, like
 
 
 def read_again(recipe: dict[str, Any]) -> Dataset:

@@ -30,9 +30,9 @@ _open = partial(open, buffering=2**20)  # Lines are long.
 
 def files_in(source: Any) -> list[Path]:
     """In the order of their names, where 2 comes before 10. A Minari dataset is one entry."""
-    if not isinstance(source, str | PathLike) or "://" in str(source):
+    if not isinstance(source, str | PathLike):
         raise PacelineError(
-            f"Data must be a local file, folder or glob, a list of them or a DataFrame. Got {source!r:.80}."
+            f"Data must be a file, folder, glob or URL, a list of them or a DataFrame. Got {source!r:.80}."
         )
     path = Path(source).expanduser().absolute()
     if folder := minari_folder(path):

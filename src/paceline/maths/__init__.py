@@ -9,7 +9,7 @@ from paceline.maths.distributions import Categorical, Distribution, Greedy, Join
 from paceline.maths.masks import masked_mean, standardize
 from paceline.maths.moments import Moments
 from paceline.maths.random import noise
-from paceline.maths.returns import gae, n_step_return
+from paceline.maths.returns import gae, n_step_return, vtrace
 from paceline.maths.schedules import Exponential, Linear, Piecewise, Schedule, value_at
 
 __all__ = [
@@ -33,6 +33,7 @@ __all__ = [
     "noise",
     "standardize",
     "value_at",
+    "vtrace",
 ]
 
 # We wait for each result at once, so handing the call to another thread only costs time.

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
+from jax.sharding import PartitionSpec
 
 Size = Literal["tiny", "small", "medium", "large"]
 
@@ -39,3 +40,18 @@ def jit(function: Callable[..., Any], size: Size, **options: Any) -> Callable[..
             return function(*arguments)
 
     return jax.jit(precisely, **options)
+
+
+def split_rows(tree: Any) -> Any:
+    """With several learners, each works on its share of the first axis. The compiler then sums their gradients."""
+    return _placed(tree, *jax.sharding.get_abstract_mesh().axis_names)
+
+
+def whole_rows(tree: Any) -> Any:
+    """With several learners, each has all of it."""
+    return _placed(tree)
+
+
+def _placed(tree: Any, *axes: Any) -> Any:
+    alone = jax.sharding.get_abstract_mesh().empty
+    return tree if alone else jax.lax.with_sharding_constraint(tree, PartitionSpec(*axes))

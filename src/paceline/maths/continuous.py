@@ -154,5 +154,6 @@ def _normal_log_density(z: Array, log_std: Array) -> Array:
 
 def _log_tail(z: Array) -> Array:
     """log P(Z > z). Far out, where erfc underflows, the leading terms of its series take over."""
-    far = _normal_log_density(z, jnp.log(z)) - 1 / z**2
-    return jnp.where(z > 12, far, jnp.log(0.5 * erfc(z / math.sqrt(2))))
+    near, far = jnp.minimum(z, 12), jnp.maximum(z, 12)  # So that the branch not taken has a finite gradient.
+    series = _normal_log_density(far, jnp.log(far)) - 1 / far**2
+    return jnp.where(z > 12, series, jnp.log(0.5 * erfc(near / math.sqrt(2))))

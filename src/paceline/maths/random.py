@@ -1,10 +1,12 @@
 """Random keys and noise. Philox counts its way through a stream, and compiles several times faster than Threefry."""
 
+from functools import cache
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.interpreters import mlir
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 
@@ -15,6 +17,19 @@ def key_bits(streams: list[int]) -> np.ndarray:
 
 def as_key(bits: Array | np.ndarray) -> PRNGKeyArray:
     return jax.random.wrap_key_data(bits, impl="philox4x32")  # type: ignore[arg-type]
+
+
+@cache
+def allow_partitioning() -> None:
+    """XLA cannot share a program among devices if it has Philox's `mulhi`, so that is spelt out. No result changes."""
+    mlir.register_lowering(jax.lax.mulhi_p, mlir.lower_fun(high_product, multiple_results=False))
+
+
+def high_product(a: Array, b: Array) -> Array:
+    """The upper word of a double-width product, from half words (Warren, Hacker's Delight, section 8-2)."""
+    half, low = 4 * a.dtype.itemsize, a.dtype.type((1 << 4 * a.dtype.itemsize) - 1)
+    middle = (a >> half) * (b & low) + jax.lax.shift_right_logical((a & low) * (b & low), a.dtype.type(half))
+    return (a >> half) * (b >> half) + (middle >> half) + ((a & low) * (b >> half) + (middle & low) >> half)
 
 
 def is_key(array: Any) -> bool:

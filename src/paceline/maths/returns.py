@@ -25,15 +25,43 @@ def gae(
     gae_lambda: float,
 ) -> Float[Array, "time lane"]:
     """Generalised advantage estimates (Schulman et al., 2016, eq. 16). `next_values` are of `next_observation`."""
+    deltas = _td_errors(trajectory, values, next_values, gamma)
+    return _summed_back(deltas, continues(trajectory), gamma * gae_lambda)
+
+
+def vtrace(
+    trajectory: Trajectory,
+    values: Float[Array, "time lane"],
+    next_values: Float[Array, "time lane"],
+    ratios: Float[Array, "time lane"],
+    gamma: float,
+    trace_lambda: float = 1.0,
+    rho_bar: float = 1.0,
+    c_bar: float = 1.0,
+) -> tuple[Float[Array, "time lane"], Float[Array, "time lane"]]:
+    """Advantages and value targets (Espeholt et al., 2018, section 4). `ratios` are of the learner to the actor.
+
+    An advantage looks ahead by the same `trace_lambda`, so that it equals GAE's where all ratios are 1.
+    """
+    rho, c, goes_on = jnp.minimum(rho_bar, ratios), trace_lambda * jnp.minimum(c_bar, ratios), continues(trajectory)
+    deltas = _td_errors(trajectory, values, next_values, gamma)
+    corrections = _summed_back(rho * deltas, goes_on, gamma, c)  # Eq. 1, as in remark 1.
+    later = jnp.where(goes_on, jnp.roll(corrections, -1, axis=0), 0)
+    return rho * (deltas + gamma * trace_lambda * later), values + corrections
+
+
+def _td_errors(trajectory: Trajectory, values: Array, next_values: Array, gamma: float) -> Array:
     # A time limit is not a failure, so a truncated row still bootstraps.
-    deltas = trajectory.reward + gamma * jnp.where(trajectory.terminated, 0, next_values) - values
+    return trajectory.reward + gamma * jnp.where(trajectory.terminated, 0, next_values) - values
 
-    def earlier(advantage: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
-        delta, goes_on = row
-        advantage = delta + gamma * gae_lambda * jnp.where(goes_on, advantage, 0)
-        return advantage, advantage
 
-    return jax.lax.scan(earlier, jnp.zeros_like(deltas[0]), (deltas, continues(trajectory)), reverse=True)[1]
+def _summed_back(terms: Array, goes_on: Array, decay: float, traces: Array | None = None) -> Array:
+    def earlier(total: Array, row: tuple[Array, Array, Array | None]) -> tuple[Array, Array]:
+        term, follows, trace = row
+        total = term + (decay if trace is None else decay * trace) * jnp.where(follows, total, 0)
+        return total, total
+
+    return jax.lax.scan(earlier, jnp.zeros_like(terms[0]), (terms, goes_on, traces), reverse=True)[1]
 
 
 def n_step_return(

@@ -18,13 +18,15 @@ from paceline.policy.policy import Policy
 
 
 class PolicyActor:
+    priorities: Any = None  # An algorithm's method of that name, for a remote sampler to call on its own rows.
+
     def __init__(self, policy: Policy, lanes: int, *, explore: bool, log_probs: bool = False) -> None:
         self.explore, self.log_probs = explore, log_probs
         self._lay_out(policy, [0] * lanes)
 
     def _lay_out(self, policy: Policy, streams: list[int]) -> None:
         self.lanes = lanes = len(streams)
-        self._carry = policy.initial_carry(lanes)
+        self.carry = policy.initial_carry(lanes)
         self._starting, self._ones = np.ones(lanes, bool), np.ones(lanes, np.uint64)
         self.set_policy(policy)
         self.seed(streams)
@@ -34,6 +36,10 @@ class PolicyActor:
         self.spaces, self._views, self._actions = policy.spaces, policy.spaces.view.layout, policy.spaces.actions
         self.size = size_of(policy.network.work, self.lanes)
         self._act = _compiled(self.structure, self.explore, self.log_probs, self.size)
+
+    @property
+    def policy(self) -> Policy:
+        return jax.tree.unflatten(self.structure, self.leaves)
 
     def set_weights(self, leaves: list[Any]) -> None:
         """New leaves for the policy that it has."""
@@ -45,8 +51,8 @@ class PolicyActor:
 
     def widen(self, streams: list[int]) -> None:
         """Adds lanes, to make one for each stream. Those that it has go on as they are."""
-        had, policy = self.state(), jax.tree.unflatten(self.structure, self.leaves)
-        self._lay_out(policy, streams)
+        had = self.state()
+        self._lay_out(self.policy, streams)
         self.restore([np.concatenate([old, new[len(old) :]]) for old, new in zip(had, self.state(), strict=True)])
 
     def reset_episode(self, lane: int) -> None:
@@ -55,23 +61,23 @@ class PolicyActor:
     def act(self, rows: Mapping[str, np.ndarray], lanes: Lanes) -> tuple[np.ndarray, np.ndarray, Any]:
         """Given every lane's open row: the action, unit action and log-probability (if asked) for `lanes`."""
         memory = None
-        if self._carry is not None:
+        if self.carry is not None:
             acting = np.zeros(self.lanes, bool)
             acting[lanes] = True
-            memory = (self._carry, self._starting, acting)
+            memory = (self.carry, self._starting, acting)
             self._starting = self._starting & ~acting
         # Idle lanes are computed too and dropped, so that there is one shape to compile.
-        chosen, log_prob, self._carry = self._act(self.leaves, self._views.tree(rows["view"]), self._keys, memory)
+        chosen, log_prob, self.carry = self._act(self.leaves, self._views.tree(rows["view"]), self._keys, memory)
         action, unit = self._actions.from_policy(chosen)
         self._counters[lanes] += self._ones[lanes]
         return action[lanes], unit[lanes], np.nan if log_prob is None else np.asarray(log_prob)[lanes]
 
     def state(self) -> list[Any]:
-        return [self._keys.copy(), self._starting.copy(), *jax.tree.leaves(self._carry)]
+        return [self._keys.copy(), self._starting.copy(), *jax.tree.leaves(self.carry)]
 
     def restore(self, state: list[Any]) -> None:
         self._keys[:], self._starting[:], *carry = state
-        self._carry = jax.tree.unflatten(jax.tree.structure(self._carry), carry)
+        self.carry = jax.tree.unflatten(jax.tree.structure(self.carry), carry)
 
 
 def choose(policy: Policy, distribution: Any, keys: Any, explore: bool, log_probs: bool) -> tuple[Tree, Any]:

@@ -19,6 +19,7 @@ from paceline.data.seeds import stream
 from paceline.data.table import Labels, Table, label
 from paceline.envs.wrappers import wrap
 from paceline.errors import PacelineError
+from paceline.files.remote import fetched, is_url, shown, storing
 from paceline.maths.compiling import jit
 from paceline.networks.torso import Carry
 from paceline.policy.acting import PolicyActor
@@ -36,7 +37,7 @@ class Agent:
     def __init__(self, policy: Policy, about: dict[str, Any] | None = None, *, seed: int | None = None) -> None:
         self.policy, self.about = policy, about or {}
         self.observation_space, self.action_space = policy.spaces.observation, policy.spaces.action
-        self.path: Path | None = None
+        self.path: Path | str | None = None
         self._id: Any = None
         self.table = Table.from_json(self.about.get("data", {}).get("table"))
         self._viewer, self._actor = Viewer(policy.spaces), PolicyActor(policy, 1, explore=False)
@@ -106,7 +107,8 @@ class Agent:
         return self.policy.weights()
 
     def save(self, path: str | PathLike[str]) -> None:
-        write_policies({Path(path).expanduser(): (self.policy, self.about)})
+        with storing(path) as file:
+            write_policies({file: (self.policy, self.about)})
 
     def _encoded(self, observation: Any) -> Any:
         return self.table.encode_row(observation) if self.table and self.table.is_row(observation) else observation
@@ -121,18 +123,21 @@ def load(
     seed: int | None = None,
 ) -> Agent:
     """Reads a policy file. Pass again any of your own functions that it used. `seed` fixes its exploring."""
-    file = Path(path).expanduser()
-    agent = Agent(*read_policy(file, {"network": network, "distribution": distribution}, preprocess), seed=seed)
-    agent.path = file
+    with fetched(path) as file:
+        agent = Agent(*read_policy(file, {"network": network, "distribution": distribution}, preprocess), seed=seed)
+    agent.path = shown(str(path)) if is_url(path) else file
     return agent
 
 
 def load_policies(folder: str | PathLike[str], **own: Any) -> dict[str, Agent]:
     """The policies of a game, by name, from a run's `best` or `last`. Each is read as by `load`."""
-    path = Path(folder).expanduser()
-    if not (files := sorted(file for file in path.glob("[!.]*") if file.is_file())) or (path / "config.json").exists():
-        raise PacelineError(f"{path} is not a folder of policies. A run with several has them in best and last.")
-    return {file.name: load(file, **own) for file in files}
+    with fetched(folder) as path:
+        if (
+            not (files := sorted(file for file in path.glob("[!.]*") if file.is_file()))
+            or (path / "config.json").exists()
+        ):
+            raise PacelineError(f"{path} is not a folder of policies. A run with several has them in best and last.")
+        return {file.name: load(file, **own) for file in files}
 
 
 @cache

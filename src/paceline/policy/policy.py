@@ -10,9 +10,11 @@ from jaxtyping import Array, Bool, Float
 
 from paceline.data.actions import Interval
 from paceline.data.layout import Tree
+from paceline.data.preprocess import ClipRewards
 from paceline.data.spaces import Spaces
 from paceline.data.trajectory import Trajectory
 from paceline.maths import Distribution, Mixture, Moments
+from paceline.maths.compiling import split_rows
 from paceline.maths.distributions import restrict
 from paceline.maths.masks import where_lanes
 from paceline.networks.actors import uniform
@@ -65,13 +67,18 @@ class Policy:
         if self.normalizer is not None:
             normalized = jnp.clip(self.normalizer.normalize(features.vector), *self.spaces.view.normalized_bounds)
             features = features._replace(vector=jnp.where(inputs.measurements, normalized, features.vector))
-        return features.plainest()
+        return split_rows(features.plainest())
 
     def having_seen(self, view: Tree, valid: Bool[Array, " batch"]) -> Self:
         """With its normaliser brought up to date."""
         if self.normalizer is None:
             return self
         return replace(self, normalizer=self.normalizer.update(self.inputs.encode(view).vector, valid))
+
+    def paid(self, rows: Trajectory) -> Trajectory:
+        """With the rewards that are learned from."""
+        clip = self.spaces.senses.preprocess.find(ClipRewards)
+        return rows._replace(reward=jnp.clip(rows.reward, -clip.limit, clip.limit)) if clip else rows
 
     def initial_carry(self, lanes: int) -> Carry:
         return for_lanes(getattr(self.network.module, "initial_carry", lambda: None)(), lanes)

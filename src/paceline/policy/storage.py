@@ -15,6 +15,7 @@ from paceline.data.table import Table
 from paceline.errors import PacelineError, name_of
 from paceline.files.archive import read_archive, replacing, save_archive
 from paceline.files.plain import Arrays
+from paceline.files.remote import fetched
 from paceline.maths import Moments
 from paceline.networks.heads import Architecture
 from paceline.networks.packed import Packed
@@ -49,9 +50,10 @@ def read_policy(path: Path, own: dict[str, Any], preprocess: Any) -> tuple[Polic
     return build_policy(path, header, arrays, own, preprocess), header["about"]
 
 
-def read_table(path: Path) -> Table | None:
+def read_table(place: Any) -> Table | None:
     """The columns that a saved policy reads, without any of the user's code that it may need."""
-    return Table.from_json(read_archive(path, "policy")[0]["about"].get("data", {}).get("table"))
+    with fetched(place) as path:
+        return Table.from_json(read_archive(path, "policy")[0]["about"].get("data", {}).get("table"))
 
 
 def build_policy(path: Any, header: dict[str, Any], arrays: Arrays, own: dict[str, Any], preprocess: Any) -> Policy:

@@ -6,6 +6,7 @@ together again as they are drawn.
 """
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -16,7 +17,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from paceline.data.layout import Tree
 from paceline.data.spaces import Spaces
-from paceline.data.trajectory import Trajectory
+from paceline.data.trajectory import LEAST_ERROR, Trajectory
 from paceline.errors import PacelineError
 from paceline.maths.random import noise
 from paceline.replay.priorities import SumTree
@@ -90,22 +91,31 @@ class Replay(NamedTuple):
 
     def widened(self, lanes: int) -> "Replay":
         """With empty lanes added, to make that many."""
+        return self.relaid(
+            lambda store: np.pad(store, [(0, 0), (0, lanes - store.shape[1])] + [(0, 0)] * (store.ndim - 2))
+        )
 
-        def pad(store: Any) -> np.ndarray:
-            return np.pad(store, [(0, 0), (0, lanes - store.shape[1])] + [(0, 0)] * (store.ndim - 2))
+    def relaid(self, change: Callable[..., np.ndarray], *others: "Replay") -> "Replay":
+        """With other lanes, which `change` makes of each `[row, lane, ...]` array here and in `others`."""
+        replays = (self, *others)
+        result = jax.tree.map(change, *(each._replace(priorities=None) for each in replays))
+        if not (known := [each.priorities for each in replays if each.priorities is not None]):
+            return result
+        masses = (
+            np.ravel(own.tree.levels[0])[: each.reward.size].reshape(each.reward.shape)
+            for own, each in zip(known, replays, strict=True)
+        )
+        largest = np.array(max(own.largest for own in known), np.float32)
+        return result._replace(priorities=Priorities(SumTree.of(change(*masses).ravel()), largest))
 
-        wide = jax.tree.map(pad, self._replace(priorities=None))
-        if self.priorities is None:
-            return wide
-        masses = pad(np.ravel(self.priorities.tree.levels[0])[: self.reward.size].reshape(self.reward.shape)).ravel()
-        return wide._replace(priorities=self.priorities._replace(tree=SumTree.of(masses)))
-
-    def add(self, trajectory: Trajectory) -> "Replay":
+    def add(self, trajectory: Trajectory, alpha: float = 1.0) -> "Replay":
+        """A row gets the largest priority so far, unless it comes with an error."""
         views = (newest_frames(each, self.reach, 2) for each in (trajectory.observation, trajectory.next_observation))
         trajectory = trajectory._replace(
             observation=next(views),
             next_observation=next(views),
             carry=None if self.carry is None else trajectory.carry,
+            error=None if trajectory.error is None else trajectory.error**alpha,
         )
         return jax.lax.scan(lambda replay, row: (replay._add_row(row), None), self, trajectory)[0]
 
@@ -153,10 +163,13 @@ class Replay(NamedTuple):
         )
         return trajectory, row * lanes + lane
 
-    def prioritize(self, index: Int[Array, " batch"], errors: Float[Array, " batch"], alpha: float) -> "Replay":
+    def prioritize(
+        self, index: Int[Array, " batch"], errors: Float[Array, " batch"], alpha: float, held: Any = True
+    ) -> "Replay":
+        """`held` is false for a row that has been dropped since it was drawn."""
         if self.priorities is None:
             return self
-        mass = (jnp.abs(errors) + 1e-6) ** alpha  # A row with no error can still be drawn.
+        mass = jnp.where(held, (jnp.abs(errors) + LEAST_ERROR) ** alpha, 0)
         tree, largest = self.priorities
         return self._replace(priorities=Priorities(tree.set(index, mass), jnp.maximum(largest, mass.max())))
 
@@ -198,7 +211,8 @@ class Replay(NamedTuple):
             tree, largest = priorities
             # The row at the cursor is always empty, so it stands in where a lane drops nothing.
             rows = jnp.concatenate([jnp.where(dropped, oldest, cursor), cursor[None]])
-            masses = jnp.where((rows == cursor) & row.valid, largest, 0)
+            mass = largest if row.error is None else jnp.where(row.error > 0, row.error, largest)
+            masses = jnp.where((rows == cursor) & row.valid, mass, 0)
             tree = tree.set((rows * lanes + lane).ravel(), masses.ravel())
             priorities = Priorities(tree, largest)
         pair = jax.tree.map(lambda *both: jnp.stack(both), row.observation, row.next_observation)

@@ -1,6 +1,7 @@
 """Runs an evaluation's off-policy estimators."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from paceline.data.estimate import Estimate
@@ -29,16 +30,18 @@ class Assessor:
         usual = "wdr" if has_log_probs and not is_deterministic(agent.policy, settings.explore) else "dm"
         self._estimators = usable(checked_estimators(settings.estimators or usual), has_log_probs)
 
-    def assess(self, agent: Agent, steps: int) -> Mapping[str, Estimate] | None:
+    def assessing(self, agent: Agent, steps: int) -> Callable[[], Mapping[str, Estimate]] | None:
+        """The work to do, which any thread can. Call `forget` once it has been begun."""
         if not (data := self._recent.dataset() if self._recent else self._data):
             return None
         options: Any = {"gamma": self._settings.gamma, "explore": self._settings.explore}
-        estimates = estimate(
-            agent, data, estimators=self._estimators, seed=stream(self._seed, "assess", steps), **options
+        return partial(
+            estimate, agent, data, estimators=self._estimators, seed=stream(self._seed, "assess", steps), **options
         )
+
+    def forget(self) -> None:
         if self._recent:
             self._recent.clear()
-        return estimates
 
     def score(self, estimates: Mapping[str, Estimate] | None, *, has_best: bool) -> float | None:
         """The first estimator's value, if that is reliable."""

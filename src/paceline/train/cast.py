@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from paceline.collect.seating import OPPONENT, Fixed, policy_name, read_policy_for, require_distinct
+from paceline.collect.self_play import League, PoolActor
 from paceline.collect.side import Side
 from paceline.collect.table import Games, Table
 from paceline.data.batch import DEFAULT_POLICY
@@ -16,14 +17,16 @@ from paceline.policy.acting import PolicyActor
 from paceline.policy.agent import Agent
 from paceline.train.config import RunConfig
 from paceline.train.members import Guest, Pupil, checked_player, learns, player_from_json, player_to_json
-from paceline.train.self_play import League, PoolActor
+from paceline.train.site import Site
 
 
 class Cast:
     """`mapping` has each agent's policy for new games. With `several`, policies go by name in files and reports."""
 
-    def __init__(self, config: RunConfig, copies: Copies, stored: dict[str, Any] | None, owner: str) -> None:
-        self._config, self._roster = config, copies.spaces.roster
+    def __init__(
+        self, config: RunConfig, site: Site, copies: Copies, stored: dict[str, Any] | None, owner: str
+    ) -> None:
+        self._config, self._site, self._roster = config, site, copies.spaces.roster
         self.members: dict[str, Any] = {}
         self.steps = self.changes = self._past_updates = 0
         self._learned, self._removed = list[str](), list[str]()
@@ -77,7 +80,7 @@ class Cast:
 
     def learn(self, games: Games) -> None:
         self.steps += games.steps
-        self._learned = [name for name, own in self.pupils.items() if own.add_rows(games.rows.get(name), games.steps)]
+        self._learned = [name for name, own in self.pupils.items() if own.add_rows(games)]
         self._prepare(games.results)
 
     def learn_more(self) -> None:
@@ -185,7 +188,7 @@ class Cast:
         if not agents:
             raise PacelineError(f"The policy {name!r} plays no agent, so it cannot learn. Give it one with policy_for.")
         player = self.league.settings.applied_to(player) if self.league else player
-        return Pupil(name, player, agents, self.table, self._masked_kinds, self._config.seed)
+        return Pupil(name, player, agents, self.table, self._masked_kinds, self._config.seed, self._site)
 
     def _changeable(self) -> list[str]:
         if not self.several:
@@ -231,7 +234,7 @@ class Cast:
         actor = PolicyActor(
             league.as_opponent(own.learning.policy), own.learning.lanes, explore=True, log_probs=table.watched
         )
-        pool = PoolActor(league, table, actor)
+        pool = PoolActor(table, actor)
         table.add(
             Side(
                 OPPONENT,

@@ -1,18 +1,17 @@
 """A run on a game of many agents."""
 
+from collections.abc import Callable
 from typing import Any
 
 from paceline.collect.episodes import GameTracker
-from paceline.collect.resumable import ResumableSampler
 from paceline.collect.sampler import Sample
 from paceline.collect.transform import run_batch_hooks, take_back
-from paceline.data.stats import Stats
 from paceline.errors import PacelineError
 from paceline.policy.agent import Agent
+from paceline.train.beside import Played
 from paceline.train.cast import Cast
 from paceline.train.progress import Progress
 from paceline.train.referee import Referee
-from paceline.train.signals import Signals
 
 
 class Company(Progress):
@@ -24,15 +23,14 @@ class Company(Progress):
             raise PacelineError(f"The run in {owner} was of a single agent, and {copies.source.name} is a game.")
         if config.init or config.record or (config.evaluation and config.evaluation.estimates):
             raise PacelineError(f"init, record and estimators are for one agent, and {copies.source.name} is a game.")
-        self.learning = cast = Cast(config, copies, stored and stored["cast"], owner)
+        self.learning = cast = Cast(config, self.site, copies, stored and stored["cast"], owner)
         self.several, self._agents = cast.several, ((-1, -1, -1), dict[str, Agent]())
-        options = {"keep_rows": self.hooks.watch_episodes, "wait_for": config.placement.wait_for}
-        self.sampler = ResumableSampler(copies, cast.table, config.batch_mode, config.seed, **options)
+        self.sampler = self.site.training_sampler(copies, cast.table, keep_rows=self.hooks.watch_episodes)
         self.tracker = GameTracker(self.hooks, copies.spaces.roster, config.reward_metric, evaluating=False)
         self.about |= {"reward_metric": config.to_json()["reward_metric"]}
         self.open_evaluation()
         if config.evaluation:
-            self._referee = Referee(config, config.evaluation, self.evaluation_copies)
+            self._referee = Referee(config, self.site, config.evaluation, self.evaluation_copies)
             self._referee.require_playable(cast)
             if stored and stored["referee"]:
                 self._referee.restore(stored["referee"])
@@ -54,9 +52,8 @@ class Company(Progress):
             for name, pupil in self.learning.pupils.items():
                 if name in batch.policies:
                     take_back(batch.policies[name], sample.games.rows[name], pupil.learning.spaces)
-        self.learning.learn(sample.games)
+        rows = {name: sample.timely(own, self.copies.count) for name, own in sample.games.rows.items()}
+        self.learning.learn(sample.games._replace(rows=rows))
 
-    def evaluate(self, signals: Signals) -> Stats:
-        stats, counts = self._referee.evaluate(self.learning, signals)
-        self.standing = (self.learning.changes, self._referee.rung) if counts else None
-        return stats
+    def playing(self) -> Callable[[], Played]:
+        return self._referee.playing(self.learning)

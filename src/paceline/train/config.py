@@ -4,27 +4,27 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from paceline.algorithms.registry import algorithm_from_json, algorithm_to_json, default_settings, require_algorithm
+from paceline.cluster.settings import Cluster
 from paceline.collect.callback import Hooks
 from paceline.collect.sampler import BatchMode
 from paceline.collect.seating import by_name
+from paceline.collect.self_play import SelfPlay
 from paceline.data.view import Senses
 from paceline.envs.copies import Placement
 from paceline.envs.source import EnvSource
 from paceline.errors import PacelineError, name_of, refuse_unknown
 from paceline.formats.description import Description
 from paceline.policy.agent import Agent
-from paceline.settings import fields_of
+from paceline.settings import checked, fields_of
 from paceline.train.evaluation import Evaluation
 from paceline.train.feed import ENV, Feed, dataset_from_json, dataset_to_json
-from paceline.train.folder import INIT, Checkpoints
+from paceline.train.folder import INIT, Checkpoints, RunFolder
 from paceline.train.loggers import Logger
 from paceline.train.members import checked_player, learns, player_to_json
 from paceline.train.recording import Keeping, Recording
-from paceline.train.self_play import SelfPlay
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,8 @@ class RunConfig:
     init: Agent | None = None
     record: Recording | None = None
     recent: Keeping | None = None  # The episodes since the last evaluation, if its estimators read those.
+    cluster: Cluster | None = None
+    learners: int = 0
 
     def __post_init__(self) -> None:
         if not isinstance(self.checkpoints, Checkpoints):
@@ -106,6 +108,7 @@ class RunConfig:
                 "data": None if settings.data is None else dataset_to_json(settings.data),
                 "estimators": [*map(_word_or_object, settings.estimators)] if settings.estimators else None,
                 "gamma": settings.gamma,
+                "parallel": settings.parallel,
                 "opponent": _word_or_object(settings.opponent),
             }
         return {
@@ -115,6 +118,9 @@ class RunConfig:
             "init": self.init is not None,
             "record": self.record and self.record.given,
             **asdict(self.placement),
+            # Not its address: to join a cluster is to run what it sends.
+            "cluster": self.cluster and vars(self.cluster) | {"address": "auto"},
+            "learners": self.learners,
             "seed": self.seed,
             "batch_mode": self.batch_mode,
             "evaluation": evaluation,
@@ -125,7 +131,7 @@ class RunConfig:
             "self_play": self.self_play and asdict(self.self_play),
         }
 
-    def require_same_run(self, stored: Mapping[str, Any], out: Path, *, overriding: bool) -> None:
+    def require_same_run(self, stored: Mapping[str, Any], out: RunFolder, *, overriding: bool) -> None:
         ours = self.to_json()
         with reading(out):
             had = _by_name(stored["algorithm"])
@@ -154,7 +160,7 @@ class RunConfig:
             )
 
 
-def resume_arguments(stored: Mapping[str, Any], out: Path, env: Any, overrides: dict[str, Any]) -> dict[str, Any]:
+def resume_arguments(stored: Mapping[str, Any], out: RunFolder, env: Any, overrides: dict[str, Any]) -> dict[str, Any]:
     """`Trainer` arguments for the stored run. `overrides` may name the trainer's or the algorithm's settings."""
     owner = f"The run in {out}"
     with reading(out):
@@ -165,6 +171,7 @@ def resume_arguments(stored: Mapping[str, Any], out: Path, env: Any, overrides: 
         )
         arguments = {key: stored[key] for key in ("envs", "seed", "batch_mode", "loggers")}
         arguments |= {key: stored.get(key, usual) for key, usual in asdict(Placement(stored["envs"])).items()}
+        arguments |= _resumed_cluster(stored, overrides)
         if overrides.get("workers") in (0, "0"):
             arguments["wait_for"] = None
         arguments |= {"checkpoints": Checkpoints(**stored["checkpoints"]), "callbacks": None, "evaluation": None}
@@ -173,7 +180,11 @@ def resume_arguments(stored: Mapping[str, Any], out: Path, env: Any, overrides: 
             raise PacelineError(
                 f"{owner} had your own reward_metric, {metric['object']}. Pass reward_metric= (--reward-metric) again."
             )
-        arguments |= {"data": None, "init": out / INIT if stored.get("init") else None, "record": stored.get("record")}
+        arguments |= {
+            "data": None,
+            "init": out.path / INIT if stored.get("init") else None,
+            "record": stored.get("record"),
+        }
         if stored.get("data") and "data" not in overrides:
             arguments["data"] = {dataset_from_json(part, owner, "data"): part["share"] for part in stored["data"]}
         if "evaluation" not in overrides:
@@ -228,6 +239,16 @@ def all_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Of a stored algorithm, or of several as NAME/SETTING."""
     each = ((name, own.get("settings", {})) for name, own in _by_name(stored).items())
     return {f"{name}/{key}".lstrip("/"): value for name, own in each for key, value in own.items()}
+
+
+def _resumed_cluster(stored: Mapping[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Counts of processes mean other things with a cluster and without, so they do not carry from one to the other."""
+    had = stored.get("cluster")
+    if had and isinstance(given := overrides.get("cluster"), str | Mapping) and str(given).lower() != "none":
+        overrides["cluster"] = had | (dict(given) if isinstance(given, Mapping) else {"address": given})
+    if bool(had) != bool(checked("cluster", overrides.get("cluster", had), Cluster | None)):
+        return {"cluster": had, "workers": None, "wait_for": None, "learners": 0}
+    return {"cluster": had, "learners": stored.get("learners", 0)}
 
 
 def _by_name(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -298,9 +319,9 @@ def _identity(config: Mapping[str, Any], algorithms: dict[str, Any], overriding:
 
 
 @contextmanager
-def reading(out: Path) -> Iterator[None]:
+def reading(out: RunFolder) -> Iterator[None]:
     """Names the config as the cause where it lacks what is asked of it."""
     try:
         yield
     except (KeyError, TypeError, AttributeError) as error:
-        raise PacelineError(f"{out / 'config.json'} is damaged ({error!r}). Restore it.") from error
+        raise PacelineError(f"{out}/config.json is damaged ({error!r}). Restore it.") from error

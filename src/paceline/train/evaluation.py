@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from paceline.collect.opening import open_copies
 from paceline.data.view import Senses
-from paceline.envs.copies import Placement
 from paceline.envs.source import EnvSource
 from paceline.errors import PacelineError
 from paceline.settings import Settings, setting
@@ -24,6 +22,7 @@ class Evaluation(Settings):
     data: Any = setting(None, "logs for the estimators; with none, the episodes since the last evaluation")
     estimators: Any = setting(None, "off-policy estimators; with data and none, wdr, or dm where that cannot be used")
     gamma: float = setting(1.0, "their discount", at_least=0, at_most=1)
+    parallel: bool = setting(False, "go on training meanwhile; a later report has the result")
 
     @property
     def estimates(self) -> bool:
@@ -42,20 +41,10 @@ class Evaluation(Settings):
         return training and EnvSource(training.env, training.kwargs | own, training.senses)  # type: ignore[operator]
 
 
-def open_evaluation(source: EnvSource, episodes: int, training: Any, placement: Placement, *, keep_infos: bool) -> Any:
-    """The copies to evaluate on. They have as many workers as training, so that a slow or crashing one is no worse."""
-    usual = min(episodes, placement.envs)
-    workers = min(placement.workers, usual) if source.sendable else 0
-    placement = Placement.of(source, None, workers, None, placement.worker_timeout, usual=usual)
-    copies = open_copies(source, placement, keep_infos=keep_infos)
-    try:
-        if training and training.first is not None and copies.first is training.first:
-            raise PacelineError(
-                f"Evaluation needs its own copy of {source.name}. Pass its id, or a function that makes a new one."
-            )
-        if training:
-            training.spaces.require_match(copies.spaces, "The training environment", "the evaluation environment")
-    except PacelineError:
-        copies.close()
-        raise
-    return copies
+def require_own_copies(source: EnvSource, copies: Any, training: Any) -> None:
+    """`copies` are the evaluation's."""
+    if training.first is not None and copies.first is training.first:
+        raise PacelineError(
+            f"Evaluation needs its own copy of {source.name}. Pass its id, or a function that makes a new one."
+        )
+    training.spaces.require_match(copies.spaces, "The training environment", "the evaluation environment")

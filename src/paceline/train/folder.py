@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 from paceline.errors import PacelineError
 from paceline.files.archive import FORMAT_VERSIONS, PARTIAL, read_archive, refuse_newer, replacing, write_archive
 from paceline.files.plain import Arrays, decode, encode
+from paceline.files.remote import Mirror, is_url, naming, shown
 from paceline.settings import Settings, setting
 
 RESULTS = ("metrics.jsonl", "metrics.csv", "best", "last", "checkpoints", "tensorboard")
@@ -30,14 +31,30 @@ class Checkpoints(Settings):
 
 
 class RunFolder:
+    """For a URL, `path` is a temporary copy, and `publish` brings the URL up to date with it."""
+
     def __init__(self, path: str | PathLike[str]) -> None:
-        if not isinstance(path, str | PathLike) or "://" in str(path) or not str(path):
-            raise PacelineError(f"out must be the path of a local folder, got {path!r}.")
-        self.path = Path(path).expanduser().absolute()  # A later change of directory must not move the run.
+        if not isinstance(path, str | PathLike) or not str(path):
+            raise PacelineError(f"out must be the path or URL of a folder, got {path!r}.")
+        self._mirror = Mirror(str(path)) if is_url(path) else None
+        # A later change of directory must not move the run.
+        self.path = self._mirror.folder if self._mirror else Path(path).expanduser().absolute()
         if blocker := next((each for each in (self.path, *self.path.parents) if each.is_file()), None):
             raise PacelineError(f"{blocker} is a file, and a run needs a folder. Choose another.")
         self._lock = FileLock(self.path / ".lock", thread_local=False)
         self._seen = self._fingerprint()
+
+    @classmethod
+    def of(cls, out: Any) -> "RunFolder":
+        return out if isinstance(out, cls) else cls(out)
+
+    def __str__(self) -> str:
+        return shown(self._mirror.url) if self._mirror else str(self.path)
+
+    def publish(self) -> None:
+        """A checkpoint goes after the logs that it counts on, and before the policies that count on it."""
+        if self._mirror:
+            self._mirror.push(lambda name: {"checkpoints": 1, "best": 2, "last": 2}.get(name.partition("/")[0], 0))
 
     def holds_run(self) -> bool:
         return any((self.path / name).exists() for name in ("config.json", *RESULTS))
@@ -50,13 +67,13 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire(timeout=0)
         except Timeout:
-            raise PacelineError(f"Another run is using {self.path}. Stop it, or choose another out.") from None
+            raise PacelineError(f"Another run is using {self}. Stop it, or choose another out.") from None
         except OSError as error:
-            raise PacelineError(f"Cannot write to {self.path}: {error.strerror}. Choose another out.") from error
+            raise PacelineError(f"Cannot write to {self}: {error.strerror}. Choose another out.") from error
         try:
             if outermost and self._fingerprint() != self._seen:
                 raise PacelineError(
-                    f"Another trainer has written to {self.path} since this one did. Carry on with Trainer.resume."
+                    f"Another trainer has written to {self} since this one did. Carry on with Trainer.resume."
                 )
             try:
                 yield
@@ -68,13 +85,14 @@ class RunFolder:
     def read_config(self) -> dict[str, Any]:
         file = self.path / "config.json"
         if not file.is_file():
-            raise PacelineError(f"{self.path} holds no paceline run to resume: it has no config.json. Check the path.")
+            raise PacelineError(f"{self} holds no paceline run to resume: it has no config.json. Check the path.")
         try:
             config = json.loads(file.read_bytes())
             version = int(config["paceline_run"])
         except (ValueError, KeyError, TypeError) as error:
             raise PacelineError(
-                f"{file} is damaged, or is not from a paceline run ({error}). Restore it, or choose another out."
+                f"{self}/config.json is damaged, or is not from a paceline run ({error}). "
+                "Restore it, or choose another out."
             ) from error
         refuse_newer(file, "run", version)
         return config
@@ -109,10 +127,11 @@ class RunFolder:
         """The latest, or None if the run stopped before it had anything to keep."""
         if not (files := self.checkpoints()):
             if (self.path / "last").exists():
-                raise PacelineError(f"{self.path} has policies but no checkpoint to resume from. Choose another out.")
+                raise PacelineError(f"{self} has policies but no checkpoint to resume from. Choose another out.")
             return None
         try:
-            return decode(*read_archive(files[-1], "checkpoint"))
+            with naming(self.path, str(self)):
+                return decode(*read_archive(files[-1], "checkpoint"))
         except PacelineError as error:
             if len(files) > 1 and "damaged" in str(error):
                 raise PacelineError(f"{error} Or move it away, to resume from step {int(files[-2].stem):,}.") from None
@@ -131,6 +150,7 @@ class RunFolder:
         for name in (*RESULTS, *(each.name for each in self.path.glob("best-before-*")), INIT, EPISODES, "config.json"):
             if (self.path / name).exists():
                 (self.path / name).rename(aside / name)
+        self.publish()
 
     def _fingerprint(self) -> list[tuple[int, int]]:
         files = (self.path / "config.json", *self.checkpoints()[-1:])

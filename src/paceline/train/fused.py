@@ -12,7 +12,8 @@ from paceline.collect.compiled import CompiledSampler
 from paceline.collect.traced import Lanes, Stepper
 from paceline.data.stats import Stats
 from paceline.maths.compiling import jit
-from paceline.train.learning import Learning, figures_of, warming_up
+from paceline.train.engine import figures_of
+from paceline.train.learning import Learning, warming_up
 from paceline.train.update import Learned, learn
 
 MOST_ROUNDS, MOST_STEPS = 512, 65_536  # In a call, unless one round has more steps.
@@ -73,11 +74,11 @@ def _compile(learning: Learning, stepper: Stepper, *, together: bool) -> Callabl
     @jax.jit  # So that it is traced once, though it is called for its shapes too.
     def one_round(learned: Learned, lanes: Lanes, plan: Any) -> tuple[Learned, Lanes, Any]:
         steps, updates, warm = plan
-        policy = algorithm.policy(learned.algorithm)
+        policy = learning.laddered(algorithm.policy(learned.algorithm))
         policy = warming_up(policy, warm > 0) if learning.needs.replayed else policy
         lanes, _, played = stepper.play(policy, lanes, None, rollout, explore=True, log_probs=False)
         fresh = played.trajectory
-        learned, losses = learn(algorithm, learned, fresh, steps, updates.astype(jnp.int32))
+        learned, losses, _ = learn(algorithm, learned, steps, updates.astype(jnp.int32), fresh)
         episodes = jnp.where(
             fresh.terminated | fresh.truncated, jnp.stack([played.total.view(jnp.int32), played.t + 1]), 0
         )

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 import jax
@@ -18,15 +17,16 @@ from paceline.data.stats import FrozenDict
 from paceline.data.team import team_trajectory
 from paceline.data.trajectory import Trajectory, arrange, to_trajectory
 from paceline.errors import PacelineError, name_of
-from paceline.maths.compiling import Size, jit, size_of
+from paceline.maths.compiling import Size, size_of
 from paceline.policy.acting import PolicyActor, forget_compiled
 from paceline.policy.agent import Agent
 from paceline.policy.policy import Policy
 from paceline.policy.storage import describe
 from paceline.replay.logged import Window
+from paceline.train.engine import Engine, forget_steps
 from paceline.train.feed import Feed
 from paceline.train.starting import having_read, starting_from
-from paceline.train.update import begin, learn, widened
+from paceline.train.update import begin, widened
 
 MOST_ROWS_A_ROUND = 50_000_000
 # A compiled call cannot be interrupted, so a round with more updates than this makes several.
@@ -48,8 +48,13 @@ class Learning:
         feed: Feed | None = None,
         init: Policy | None = None,
         resuming: bool = False,
+        engine: Callable[[Any, Size], Any] = Engine,
+        lagging: bool = False,
     ) -> None:
-        """A lane has a row at about one step in `turns`. With no lanes, it learns from its `feed` alone."""
+        """A lane has a row at about one step in `turns`. With no lanes, it learns from its `feed` alone.
+
+        If it is `lagging`, an older policy may have acted, and a round may have only some of the lanes.
+        """
         self.algorithm, self._time = algorithm, -(-algorithm.needs.rollout // turns)
         self.spaces, self.needs = spaces, algorithm.needs
         self.round_steps = self.needs.rollout * lanes
@@ -61,7 +66,7 @@ class Learning:
         self.owed = 0  # Updates that the latest round has yet to make.
         self._made, self._totals, self._seed = 0, dict[str, float](), seed
         self._agent: Agent | None = None
-        self.leaves: list[Any] = []
+        self._lagging, self._width = lagging, 1
         self._copies = lanes // (spaces.team.size or 1)
         self._no_rows: Trajectory | None
         self._lay_out(lanes)
@@ -74,19 +79,26 @@ class Learning:
         elif feed and not resuming:
             state = having_read(state, blank, feed.datasets)
         self._windows = _windows(feed, algorithm, spaces, blank, seed) if feed else []
-        leaves, self.structure = jax.tree.flatten(learned._replace(algorithm=state))
-        self._take_up(leaves)
         rows = self.needs.replayed.batch if self.needs.replayed else getattr(algorithm, "minibatch", self.round_steps)
-        if self.needs.replayed and self.policy.remembers:
+        if self.needs.replayed and blank.remembers:
             rows *= self.needs.replayed.length
         rows *= spaces.team.size if self.needs.joint else 1
-        self.size = size_of(self.policy.network.work, rows)
+        self.size = size_of(blank.network.work, rows)
         if runs_own_code(algorithm):  # It may read a global that has changed since an equal one was compiled.
-            _compiled.cache_clear()
+            forget_steps()
             forget_compiled()
-        self._learn = _compiled(algorithm, self.structure, self.size)
-        self.actor = PolicyActor(self.policy, lanes or 1, explore=True, log_probs=log_probs)
+        self._engine = engine(algorithm, self.size)
+        leaves, self.structure = jax.tree.flatten(learned._replace(algorithm=state))
+        self._take_up(leaves)
+        self._corrects = lagging and not self.needs.replayed
+        self.actor = PolicyActor(self.policy, lanes or 1, explore=True, log_probs=log_probs or self._corrects)
+        self.actor.priorities = getattr(algorithm, "priorities", None)
         self._set_acting_policy()
+
+    @property
+    def leaves(self) -> list[Any]:
+        """Of all that has been learned."""
+        return self._engine.leaves
 
     @property
     def policy(self) -> Policy:
@@ -111,9 +123,13 @@ class Learning:
         A game's rows come with the number of its `steps`, and a team's with those of the agents that are `joining`.
         """
         steps = self.steps + (len(rows) if steps is None else steps)
-        fresh = self._trajectory(rows, joining)
         self.owed, self._made, self._totals = self.updates_between(self.steps, steps), 0, {}
-        self._call(fresh, steps)
+        if not self._lagging or self.needs.joint:
+            self._call(self._trajectory(rows, joining), steps)
+        elif len(rows):
+            self._call(*self._some_lanes(rows, steps))
+        else:
+            self.steps, self.owed = steps, 0
 
     def learn_from_logs(self) -> None:
         """A round with nothing collected, whose steps are its updates."""
@@ -124,9 +140,16 @@ class Learning:
         """Makes room for that many agents in each copy of a game."""
         if (lanes := agents * self._copies) > self.lanes:
             learned = widened(jax.tree.unflatten(self.structure, self.leaves), self.policy, lanes)
-            self.leaves, self.structure = jax.tree.flatten(learned)
-            self._learn = _compiled(self.algorithm, self.structure, self.size)
+            leaves, self.structure = jax.tree.flatten(learned)
+            self._take_up(leaves)
             self._lay_out(lanes)
+            self._set_acting_policy()
+
+    def laddered(self, policy: Policy) -> Policy:
+        """With each lane's own epsilon, if they differ."""
+        if not self.needs.ladder:
+            return policy
+        return replace(policy, epsilon=policy.epsilon ** np.linspace(1, 1 + self.needs.ladder, self.lanes, dtype="f4"))
 
     def plan(self, rounds: int) -> list[tuple[int, int, bool]]:
         """For the next rounds, if they are even: the steps at the end, the updates, and whether it is warm-up."""
@@ -148,7 +171,7 @@ class Learning:
             self.owed, self._made, self._totals = updates, 0, {}
             self._count(names, row, updates)
             results.append((steps, self.updates, self.losses))
-        self.leaves = leaves
+        self._engine.hold(leaves, self.structure)
         self._move_on(plan[-1][0], policy_leaves)
         return results
 
@@ -159,7 +182,7 @@ class Learning:
         return due - made
 
     def learn_more(self) -> None:
-        if self._no_rows is None and self.lanes:
+        if self._no_rows is None and self.lanes and not self._lagging:
             self._no_rows = self._trajectory(none := np.zeros(0, row_dtype(self.spaces, raw=False)), none)
         self._call(self._no_rows, self.steps)
 
@@ -175,10 +198,18 @@ class Learning:
             return to_trajectory(rows.reshape(-1, self.lanes), self._all_valid, self.spaces)
         return to_trajectory(*arrange(rows, self.lanes, self._time), self.spaces)
 
-    def _call(self, fresh: Trajectory | None, steps: int) -> None:
-        updates = min(self.owed, MOST_UPDATES_A_CALL)
-        counts, logs = np.array([steps, updates], np.float32), [window.at(self.updates) for window in self._windows]
-        self.leaves, policy_leaves, figures = self._learn(self.leaves, fresh, counts, logs)
+    def _some_lanes(self, rows: np.ndarray, steps: int) -> tuple[Trajectory, int, np.ndarray]:
+        """Only the lanes that have rows, so that a round costs no more as the cluster grows."""
+        there = np.bincount(rows["lane"], minlength=self.lanes) > 0
+        rows["lane"], lanes = (there.cumsum() - 1)[rows["lane"]], np.flatnonzero(there).astype(np.int32)
+        self._width = max(self._width, len(lanes))
+        fresh = to_trajectory(*arrange(rows, self._width, self._time), self.spaces, lagging=self._corrects)
+        return fresh, steps, np.pad(lanes, (0, self._width - len(lanes)), constant_values=self.lanes)
+
+    def _call(self, fresh: Trajectory | None, steps: int, lanes: np.ndarray | None = None) -> None:
+        asked, logs = min(self.owed, MOST_UPDATES_A_CALL), [window.at(self.updates) for window in self._windows]
+        policy_leaves, figures, updates = self._engine.learn(steps, asked, fresh, lanes, logs)
+        self.owed -= asked - updates  # Replay's shards may all be empty.
         ((names, vector),) = figures.items()
         _require_finite(names, row := np.asarray(vector).tolist(), steps)
         self._count(names, row, updates)
@@ -192,7 +223,7 @@ class Learning:
 
     def _move_on(self, steps: int, policy_leaves: list[Any]) -> None:
         self.steps, self._policy_leaves, self._agent = steps, policy_leaves, None
-        if self._warming_up:
+        if self._warming_up or self.needs.ladder:
             self._set_acting_policy()
         else:
             self.actor.set_weights(policy_leaves)
@@ -224,12 +255,12 @@ class Learning:
             )
 
     def restore(self, state: dict[str, Any], owner: str) -> None:
-        if [shape for shape, _ in state["arrays"]] != [leaf.shape for leaf in self.leaves]:
+        if [shape for shape, _ in state["arrays"]] != self._shapes:
             raise PacelineError(
                 f"These settings do not fit the state in {owner}. The networks, the normalisers and replay's "
                 "capacity and priorities cannot change on resume. Restore them, or start a run in another folder."
             )
-        self.steps, self.updates, self.leaves = state["steps"], state["updates"], []
+        self.steps, self.updates = state["steps"], state["updates"]
         self.owed, self._made, self._totals = state["round"]
         self._take_up([_padded(array, shape) for shape, array in state["arrays"]])
         self._set_acting_policy()
@@ -239,12 +270,13 @@ class Learning:
         policy_leaves, self._policy_structure = jax.tree.flatten(policy)
         self._policy_leaves = [jax.device_put(np.array(leaf)) for leaf in policy_leaves]
         # They stay in NumPy until the first call, so that an empty replay which a resume replaces costs no memory.
-        self.leaves = [np.asarray(leaf, order="C") for leaf in leaves]
+        self._engine.hold([np.asarray(leaf, order="C") for leaf in leaves], self.structure)
+        self._shapes = list(map(np.shape, leaves))
 
     def _set_acting_policy(self) -> None:
         self._warming_up = self.steps < self.random_steps
-        policy = self.policy
-        self.actor.set_policy(replace(policy, epsilon=np.ones((), np.float32)) if self._warming_up else policy)
+        policy = replace(self.policy, epsilon=np.ones((), np.float32)) if self._warming_up else self.policy
+        self.actor.set_policy(self.laddered(policy))
 
 
 def _windows(feed: Feed, algorithm: Any, spaces: Spaces, policy: Policy, seed: int) -> list[Window]:
@@ -267,11 +299,6 @@ def warming_up(policy: Policy, warm: Any) -> Policy:
     return replace(policy, epsilon=jnp.where(warm, 1.0, 0.0 if policy.epsilon is None else policy.epsilon))
 
 
-def figures_of(losses: dict[str, Any], policy: Policy) -> dict[tuple[str, ...], Any]:
-    """All in one array, since each costs time at every call. The last shows whether the weights are finite."""
-    return {tuple(losses): jnp.stack([*losses.values(), sum(leaf.sum() for leaf in jax.tree.leaves(policy))])}
-
-
 def _require_finite(names: tuple[str, ...], figures: list[float], steps: int) -> None:
     if not math.isfinite(sum(figures)):
         broken = next((name for name, total in zip(names, figures, strict=False) if not math.isfinite(total)), None)
@@ -280,19 +307,6 @@ def _require_finite(names: tuple[str, ...], figures: list[float], steps: int) ->
             f"Training diverged by step {steps:,}: {culprit} is not finite, and was not saved. "
             "Try a lower learning_rate, or smaller rewards and observations."
         )
-
-
-@lru_cache(maxsize=32)
-def _compiled(algorithm: Any, structure: Any, size: Size) -> Callable[..., Any]:
-    """Takes and gives flat lists, which cost far less to pass than pytrees."""
-
-    def learn_round(leaves: list[Any], fresh: Any, counts: jax.Array, logs: Any) -> tuple[list[Any], list[Any], Any]:
-        learned = jax.tree.unflatten(structure, leaves)
-        learned, losses = learn(algorithm, learned, fresh, counts[0], counts[1].astype(jnp.int32), logs)
-        policy = algorithm.policy(learned.algorithm)
-        return jax.tree.leaves(learned), jax.tree.leaves(policy), figures_of(losses, policy)
-
-    return jit(learn_round, size, donate_argnums=0)
 
 
 def _without_trailing_zeros(array: np.ndarray) -> np.ndarray:

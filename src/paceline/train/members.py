@@ -12,7 +12,7 @@ from paceline.algorithms.registry import algorithm_from_json, algorithm_to_json,
 from paceline.collect.players import RANDOM, is_random, make_side
 from paceline.collect.scripted import is_scripted, require_agent
 from paceline.collect.side import Side
-from paceline.collect.table import Table
+from paceline.collect.table import Games, Table
 from paceline.data.preprocess import Preprocess
 from paceline.data.seeds import stream
 from paceline.data.spaces import Spaces, Team
@@ -27,7 +27,14 @@ class Pupil:
     """It keeps its rows until its own `rollout` is complete. Its steps are those of the rounds that gave it any."""
 
     def __init__(
-        self, name: str, algorithm: Any, agents: Sequence[int], table: Table, masked_kinds: Sequence[int], seed: int
+        self,
+        name: str,
+        algorithm: Any,
+        agents: Sequence[int],
+        table: Table,
+        masked_kinds: Sequence[int],
+        seed: int,
+        site: Any,
     ) -> None:
         roster, needs, self.name, self.player = table.roster, algorithm.needs, name, algorithm
         kind = roster.kind_played_by(name, agents)
@@ -44,7 +51,12 @@ class Pupil:
         spaces = Spaces(raw.observation, raw.action, senses, Team(len(agents), roster.state_width * needs.state))
         lanes, watched = len(agents) * table.copies.count, table.watched
         turns, seed = len(roster.agents) if roster.in_turns else 1, stream(seed, f"policy {name}")
-        self.learning = Learning(algorithm, spaces, lanes, seed, log_probs=watched, turns=turns)
+        if site.lagging and needs.max_lag is None:
+            raise PacelineError(
+                f"This run's samplers run ahead, which {name_of(algorithm)} cannot learn from. Use APPO."
+            )
+        placed = {"engine": site.engine, "lagging": site.lagging}
+        self.learning = Learning(algorithm, spaces, lanes, seed, log_probs=watched, turns=turns, **placed)
         masks: Any = "required" if senses.mask == "info" else "optional" if needs.senses.mask is None else "unexpected"
         self.side = Side(name, self.learning.actor, spaces, agents, table.copies, masks, watched=watched, needs=needs)
         self.round_steps, self.frozen = needs.rollout * table.copies.count, False
@@ -54,20 +66,24 @@ class Pupil:
         self.side.take_on(agents)
         self.learning.widen(len(self.side.agents))
 
-    def add_rows(self, rows: np.ndarray | None, steps: int) -> bool:
+    def add_rows(self, games: Games) -> bool:
         """Gives whether it has learned."""
-        self._rows += [] if rows is None or self.frozen else [rows]
-        self._steps += steps
+        self._rows += [] if (rows := games.rows.get(self.name)) is None or self.frozen else [rows]
+        self._steps += games.steps
         if self._steps < self.round_steps:
             return False
         kept, steps, self._rows, self._steps = self._rows, self._steps, [], 0
         if kept:
-            joining = self.side.joining() if self.learning.needs.joint else None
-            self.learning.learn(kept[0] if len(kept) == 1 else np.concatenate(kept), steps, joining)
+            # Those from before a resume may have other columns.
+            kept = [each if each.dtype == kept[-1].dtype else require_fields(each, kept[-1].dtype) for each in kept]
+            self.learning.learn(
+                kept[0] if len(kept) == 1 else np.concatenate(kept), steps, games.joining.get(self.name)
+            )
         return bool(kept)
 
     def freeze(self) -> None:
         self.frozen, self._rows = True, []
+        self.learning.actor.priorities = None
         self.learning.actor.set_policy(self.learning.policy)  # It may have been warming up at random.
 
     def agent(self) -> Agent:
@@ -87,8 +103,7 @@ class Pupil:
         self.learning.require_same_policy(state["policy"], owner)
         self.take_on(state["agents"])
         self.learning.restore(state["learning"], owner)
-        rows, self._steps = state["waiting"]
-        self._rows = [require_fields(each, self.side.recorder.dtype) for each in rows]
+        self._rows, self._steps = state["waiting"]
         if state["frozen"]:
             self.freeze()
 

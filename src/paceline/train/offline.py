@@ -3,7 +3,6 @@
 import time
 from typing import Any
 
-from paceline.data.report import Report
 from paceline.data.spaces import Spaces
 from paceline.data.stats import Stats
 from paceline.errors import PacelineError
@@ -24,8 +23,7 @@ class Offline(OnePolicy):
         signals.hold()
         started, learning, self.whole = time.perf_counter(), self.learning, False
         learning.learn_from_logs()
-        seconds = self.report.seconds + time.perf_counter() - started
-        self.report, self.whole = Report(learning.steps, learning.updates, seconds, Stats(), learning.losses), True
+        self.end_round(started, Stats())
 
     def collecting_state(self) -> dict[str, Any]:
         return {}

@@ -71,7 +71,7 @@ class Output:
         if self.folder and self._best_rank and (changes := self._best_rank[0]) < progress.standing[0]:
             self.folder.set_best_aside(changes + 1)
         standing = {"standing": progress.standing} if any(progress.standing) else {}
-        self.write_policies("best", progress.agents(), {"score": score} | standing, several=progress.several)
+        self.write_policies("best", progress.judged, {"score": score} | standing, several=progress.several)
         self._best_rank = (*progress.standing, score)
 
     def write_policies(self, which: str, agents: dict[str, Agent], about: dict[str, Any], *, several: bool) -> None:
@@ -80,6 +80,7 @@ class Output:
             write_policies(
                 {place / name if several else place: (own.policy, own.about | about) for name, own in agents.items()}
             )
+            self.folder.publish()
 
     def checkpoint_due(self) -> bool:
         every = self.config.checkpoints.every_seconds
@@ -97,6 +98,7 @@ class Output:
             self.write_policies(which, progress.agents(), {}, several=progress.several)
         for logger in self._loggers[1:]:
             logger.flush()  # Last, since a service may be slow.
+        self.folder.publish()
 
     def close(self) -> None:
         if self._opened is not None:

@@ -90,6 +90,9 @@ PRESETS: dict[str, dict[str, Preset]] = {
             learning_rate=Linear(2.5e-4, 0, 10_000_000),
         ),
     },
+    "impala": {"CartPole": _preset(500_000, 16)},
+    "appo": {"CartPole": _preset(300_000, 16, learning_rate=1e-3)},
+    "apex": {"CartPole": _preset(500_000, 16, capacity=100_000, target_sync_updates=50, learning_rate=1e-3)},
     "mappo": {"mpe/simple_spread": _SPREAD},
     "dqn": {
         "CartPole": _preset(

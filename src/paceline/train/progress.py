@@ -3,6 +3,8 @@
 import time
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -15,9 +17,11 @@ from paceline.errors import name_of
 from paceline.files.plain import require_plain
 from paceline.policy.agent import Agent
 from paceline.train.assessor import Assessor
+from paceline.train.beside import Played, Trial
 from paceline.train.config import RunConfig
-from paceline.train.evaluation import open_evaluation
+from paceline.train.evaluation import require_own_copies
 from paceline.train.signals import Signals
+from paceline.train.site import Site
 
 # With no evaluation, `stop_at` looks at a round's episodes, and back to this many, to outweigh a lucky one.
 SCORED_EPISODES = 10
@@ -31,21 +35,21 @@ class Progress(ABC):
     tracker: Tracker
     several = False  # Whether policies go by name.
 
-    def __init__(self, config: RunConfig, copies: Any) -> None:
-        self.config, self.hooks, self.copies = config, config.hooks, copies
+    def __init__(self, config: RunConfig, site: Site, copies: Any) -> None:
+        self.config, self.hooks, self.site, self.copies = config, config.hooks, site, copies
         self.watched = self.hooks.watch_episodes or self.hooks.watch_batches
         self.evaluation = config.evaluation
         self.evaluation_copies: Any = None
         self.assessor: Assessor | None = None
+        self.trial: Trial | None = None  # An evaluation whose result is yet to be reported.
+        self.owes_report = False
+        self.judged: dict[str, Agent] = {}  # The policies of the latest that was.
         self.earlier: list[Report] = []  # Of the rounds that were run in one call with the latest, and before it.
         self.report = Report(0, 0, 0.0, Stats(), FrozenDict())
         self.logged_steps = -1  # Of the last report that was finished and written.
         self.evaluated_steps: int | None = None
         self.score: float | None = None  # What `stop_at` is compared with.
-        self.standing: tuple[int, ...] | None = (
-            0,
-            0,
-        )  # What ranks the latest evaluation ahead of its score, if it counts.
+        self.standing: tuple[int, ...] | None = (0, 0)  # The latest evaluation's.
         self.whole = True  # False from the end of a round's collection until the end of its learning.
         self.about: dict[str, Any] = {"env": source.to_json()} if (source := config.played_source) else {}
         self.about |= config.described.about() if config.described else {}
@@ -66,11 +70,14 @@ class Progress(ABC):
         """Transform, store, update."""
 
     @abstractmethod
-    def evaluate(self, signals: Signals) -> Stats: ...
+    def playing(self) -> Callable[[], Played]:
+        """An evaluation of the policies as they are now, which any thread can run."""
 
     @property
     def unreported(self) -> bool:
-        return self.report.steps > self.logged_steps and bool(self.report.steps or self.evaluation)
+        return self.owes_report or (
+            self.report.steps > self.logged_steps and bool(self.report.steps or self.evaluation)
+        )
 
     def advance(self, signals: Signals, until: int) -> None:
         """By a round, or where rounds can share a call by several, towards the step `until`."""
@@ -89,8 +96,13 @@ class Progress(ABC):
         stats = self.tracker.stats(sample)
         self.learn(sample)
         self.count_score(stats)
-        seconds = self.report.seconds + time.perf_counter() - started
-        self.report, self.whole = Report(learning.steps, learning.updates, seconds, stats, learning.losses), True
+        self.end_round(started, stats, sampler)
+
+    def end_round(self, started: float, stats: Stats, sampler: Any = None) -> None:
+        seconds, learning = self.report.seconds + time.perf_counter() - started, self.learning
+        figures = self.site.figures(sampler)
+        self.report = Report(learning.steps, learning.updates, seconds, stats, learning.losses, cluster=figures)
+        self.whole = True
 
     def finish_updates(self, signals: Signals) -> None:
         """A long round can stop, and be saved, between its calls."""
@@ -106,27 +118,58 @@ class Progress(ABC):
     def open_evaluation(self) -> None:
         config = self.config
         if self.evaluation and (source := self.evaluation.source(config.source, config.senses)):
-            self.evaluation_copies = open_evaluation(
-                source, self.evaluation.episodes, self.copies, config.placement, keep_infos=config.users_watch_episodes
+            keep_infos = config.users_watch_episodes
+            self.evaluation_copies = self.site.evaluation_copies(
+                source, self.evaluation.episodes, keep_infos=keep_infos
             )
+            if self.copies:
+                require_own_copies(source, self.evaluation_copies, self.copies)
 
-    def evaluate_if_due(self, signals: Signals, *, has_best: bool) -> None:
-        if not (self.evaluation and self.evaluation.due(self.report.steps, self.evaluated_steps)):
+    def evaluate_if_due(self, signals: Signals, *, has_best: bool, last: bool) -> None:
+        """One that runs beside training is waited for when the next is due, and in the `last` round."""
+        if not (evaluation := self.evaluation):
             return
-        started, steps, estimates = time.perf_counter(), self.report.steps, None
-        stats = self.evaluate(signals) if self.evaluation_copies else None
-        if self.assessor:
-            with signals.allowed():
-                estimates = self.assessor.assess(self.agents()[DEFAULT_POLICY], steps)
+        started, steps, trial = time.perf_counter(), self.report.steps, self.trial
+        due = evaluation.due(steps, trial.steps if trial else self.evaluated_steps)
+        if not (due or (trial and (last or trial.done))):
+            return
+        with signals.allowed():
+            if trial is None:
+                trial, due = self._begin_trial(evaluation.parallel), False
+                self.trial = trial
+                if evaluation.parallel and not last:
+                    return
+            played, estimates = trial.result()
+        stats, self.judged, self.evaluated_steps = played and played.stats(), trial.agents, trial.steps
+        self.trial = self._begin_trial(parallel=True) if due else None
+        at = trial.steps if evaluation.parallel else None
         seconds = self.report.seconds + time.perf_counter() - started
-        self.report, self.evaluated_steps = (
-            replace(self.report, evaluation=stats, estimates=estimates, seconds=seconds),
-            steps,
-        )
+        self.report = replace(self.report, evaluation=stats, estimates=estimates, seconds=seconds, evaluation_steps=at)
         if stats:
-            self.score = stats.return_mean
+            self.score, self.standing = stats.return_mean, played.standing
         elif self.assessor:
             self.score = self.assessor.score(estimates, has_best=has_best)
+
+    def report_again(self) -> None:
+        """For an evaluation that ends after the last round."""
+        self.report = Report(
+            self.report.steps,
+            self.report.updates,
+            self.report.seconds,
+            Stats(),
+            FrozenDict(),
+            cluster=self.report.cluster,
+        )
+        self.owes_report = True
+
+    def _begin_trial(self, parallel: bool) -> Trial:
+        agents, steps = self.agents(), self.report.steps
+        play = self.playing() if self.evaluation_copies else None
+        assess = self.assessor and self.assessor.assessing(agents[DEFAULT_POLICY], steps)
+        trial = Trial(steps, agents, lambda: (play and play(), assess and assess()), parallel=parallel)
+        if self.assessor:
+            self.assessor.forget()
+        return trial
 
     def count_score(self, stats: Stats) -> None:
         if stats.episodes and not self.evaluation:
@@ -177,12 +220,16 @@ class Progress(ABC):
         self.report, self._recent_returns = Report.from_json(state["report"]), state["recent_returns"]
         self.logged_steps, self.evaluated_steps = state["logged_steps"], state["evaluated_steps"]
         self.standing = state.get("standing", self.standing)
+        self.site.restore(self.report.cluster)
         # A score from training episodes does not stand for an evaluation's, nor the other way round.
         self.score = state["score"] if bool(self.evaluation) == (self.evaluated_steps is not None) else None
 
     def close(self) -> None:
-        for copies in filter(None, (self.copies, self.evaluation_copies)):
-            copies.close()
+        if self.trial:
+            self.trial.halt(self.evaluation_copies)
+        with closing(self.site):
+            for copies in filter(None, (self.copies, self.evaluation_copies)):
+                copies.close()
 
 
 def _callback_state(callback: Any) -> Any:

@@ -7,6 +7,7 @@ from paceline.collect.callback import Callback
 from paceline.data.episode import Episode
 from paceline.data.spaces import Spaces
 from paceline.errors import PacelineError
+from paceline.files.remote import is_url
 from paceline.formats.blocks import BLOCK_BYTES, Block, block_of
 from paceline.formats.dataset import Dataset
 from paceline.train.folder import EPISODES
@@ -44,6 +45,8 @@ class Recording(Callback):
 
     def __init__(self, given: Any, out: Path | None) -> None:
         """`given` is true for the run's own folder, or another."""
+        if is_url(given):
+            raise PacelineError("To record to a URL, make it out, and set record=True.")
         folder = out and out / EPISODES if given is True else Path(given).expanduser().absolute()
         if folder is None:
             raise PacelineError("record=True needs a folder. Set out, or give record a folder of its own.")

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 from paceline.algorithms.base import Algorithm
@@ -63,11 +62,13 @@ def train_seeds(
             f"train_seeds needs a compiled environment, such as gymnax/CartPole-v1. "
             f"For {source.name}, make a Trainer for each seed."
         )
+    if evaluation and evaluation.parallel:
+        raise PacelineError("train_seeds evaluates between its rounds. Leave out parallel.")
     shared: Any = {"env_kwargs": env_kwargs, "envs": envs, "resume": resume, "checkpoints": checkpoints}
     with ExitStack() as stack:
         trainers, keepers = [], [_Keeper() for _ in numbers]
         for seed, keeper in zip(numbers, keepers, strict=True):
-            folder = None if out is None else Path(out, f"seed-{seed}")
+            folder = None if out is None else f"{out}/seed-{seed}"
             trainer = Trainer(algorithm, env, seed=seed, out=folder, evaluation=evaluation, loggers=[], **shared)
             trainers.append(stack.enter_context(trainer))
             trainer._output.add_logger(keeper)

@@ -2,26 +2,24 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from paceline.collect.callback import Hooks
 from paceline.collect.collector import refuse_game_options
-from paceline.collect.compiled import CompiledSampler
+from paceline.collect.compiled import CompiledCopies, CompiledSampler
 from paceline.collect.episodes import EpisodeTracker
-from paceline.collect.opening import make_sampler
-from paceline.collect.resumable import ResumableSampler
 from paceline.collect.sampler import Sample
 from paceline.collect.transform import run_batch_hooks, take_back
 from paceline.data.batch import DEFAULT_POLICY
 from paceline.data.report import Report
 from paceline.data.spaces import Spaces
-from paceline.data.stats import Stats
-from paceline.envs.copies import Copies
 from paceline.errors import PacelineError
 from paceline.policy.acting import PolicyActor
 from paceline.policy.agent import Agent
 from paceline.policy.storage import describe
 from paceline.train.assessor import Assessor
+from paceline.train.beside import Played
 from paceline.train.fused import MOST_STEPS, Fused, stats_by_round
 from paceline.train.learning import MOST_UPDATES_A_CALL, Learning
 from paceline.train.progress import Progress
@@ -46,12 +44,14 @@ class OnePolicy(Progress):
             feed=config.feed,
             init=init,
             resuming=bool(stored),
+            engine=self.site.engine,
+            lagging=self.site.lagging,
         )
         self.open_evaluation()
         if self.evaluation and (own := self.evaluation_copies):
             detailed = config.users_watch_episodes
             actor = PolicyActor(learning.policy, own.count, explore=self.evaluation.explore, log_probs=detailed)
-            self._evaluating: Any = make_sampler(own, actor, "complete_episodes", keep_rows=detailed)
+            self._evaluating: Any = self.site.evaluation_sampler(own, actor, keep_rows=detailed)
         if stored:
             learning.require_same_policy(stored["policy"], owner)
             learning.restore(stored["learning"], owner)
@@ -67,16 +67,20 @@ class OnePolicy(Progress):
     def learn(self, sample: Sample) -> None:
         if self.hooks.watch_batches:
             take_back(run_batch_hooks(self.hooks, sample).policies[DEFAULT_POLICY], sample.rows, self.learning.spaces)
-        self.learning.learn(sample.rows)
+        self.learning.learn(sample.timely(sample.rows, self.copies.count), len(sample.rows))
 
-    def evaluate(self, signals: Signals) -> Stats:
+    def playing(self) -> Callable[[], Played]:
         """Seeded by the step, so that it needs no state and `best` is not fitted to one set of episodes."""
         settings: Any = self.config.evaluation
-        with signals.allowed():
-            self._evaluating.actor.set_policy(self.learning.policy)
-            self._evaluating.seed(self.config.seed, "evaluate", self.report.steps)
+        policy, steps = self.learning.policy, self.report.steps
+
+        def play() -> Played:
+            self._evaluating.actor.set_policy(policy)
+            self._evaluating.seed(self.config.seed, "evaluate", steps)
             sample = self._evaluating.sample(settings.episodes, "episodes")
-        return EpisodeTracker(Hooks(self.hooks.callbacks), evaluating=True).stats(sample)
+            return Played(partial(EpisodeTracker(Hooks(self.hooks.callbacks), evaluating=True).stats, sample))
+
+        return play
 
     def _spaces(self, raw: Spaces, offers_masks: Callable[[], bool], stored: Any) -> Spaces:
         """A resumed run goes on seeing the masks and images that it saw."""
@@ -96,9 +100,8 @@ class Solo(OnePolicy):
         for keeping in filter(None, (config.recent, config.record.kept if config.record else None)):
             keeping.spaces = copies.spaces
         self.tracker, self._fused = EpisodeTracker(self.hooks, evaluating=False), None
-        if isinstance(copies, Copies):
-            options = {"keep_raw": watched, "wait_for": config.placement.wait_for}
-            self.sampler = ResumableSampler(copies, learning.actor, config.batch_mode, config.seed, **options)
+        if not isinstance(copies, CompiledCopies):
+            self.sampler = self.site.training_sampler(copies, learning.actor, keep_raw=watched)
         else:
             length = min(learning.needs.rollout, MOST_STEPS)
             self.sampler = CompiledSampler(
@@ -107,9 +110,8 @@ class Solo(OnePolicy):
             self.sampler.seed(config.seed, "train")
             replayed = learning.needs.replayed
             long = replayed and replayed.updates_per_step * learning.round_steps > MOST_UPDATES_A_CALL
-            self._fused = (
-                None if watched or long or config.feed or config.batch_mode == "complete_episodes" else Fused()
-            )
+            apart = watched or long or config.feed or config.learners or config.batch_mode == "complete_episodes"
+            self._fused = None if apart else Fused()
 
     def advance(self, signals: Signals, until: int) -> None:
         if self._fused:

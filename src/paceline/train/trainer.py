@@ -6,18 +6,20 @@ import shlex
 import weakref
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from os import PathLike
 from typing import Any, Literal, Self
 
 from paceline.algorithms.base import Algorithm
+from paceline.cluster.settings import Cluster
 from paceline.collect.callback import Callback, Hooks
-from paceline.collect.opening import open_copies
+from paceline.collect.compiled import CompiledCopies
 from paceline.collect.sampler import BatchMode
 from paceline.collect.scoring import checked_metric
+from paceline.collect.self_play import SelfPlay
 from paceline.data.report import Report
 from paceline.data.seeds import streams
-from paceline.envs.copies import WORKER_TIMEOUT, Copies, Placement
+from paceline.envs.copies import MOST_WORKERS, WORKER_TIMEOUT, Placement
 from paceline.envs.source import EnvLike, EnvSource
 from paceline.errors import PacelineError, log
 from paceline.files.plain import require_plain
@@ -33,8 +35,8 @@ from paceline.train.loggers import Logger, list_loggers
 from paceline.train.offline import Offline
 from paceline.train.output import Output
 from paceline.train.recording import Keeping, Recording
-from paceline.train.self_play import SelfPlay
 from paceline.train.signals import Signals
+from paceline.train.site import Site, usual_samplers
 from paceline.train.solo import Solo
 from paceline.train.starting import checked_init
 
@@ -47,6 +49,9 @@ class Trainer:
 
     The copies run in `workers` processes, or in this one. With `wait_for`, each step is of the first that many to be
     ready. A worker that gives no answer in `worker_timeout` seconds is restarted.
+
+    With `cluster`, the workers are remote samplers, by default one for each free CPU. Each update is shared among
+    `learners` devices, or on a cluster that many processes.
 
     With `data` it learns from logs, where a step is an update and `env` is only for evaluation. Shares, such as
     `{"env": 0.7, "logs": 0.3}`, mix them with fresh steps. `init` is a policy to start from, and `record` keeps the
@@ -69,11 +74,13 @@ class Trainer:
         init: Any = None,
         record: bool | str | PathLike[str] | None = None,
         envs: int | None = None,
-        workers: int = 0,
+        workers: int | None = None,
         wait_for: int | None = None,
         worker_timeout: float = WORKER_TIMEOUT,
+        cluster: Cluster | str | None = None,
+        learners: int = 0,
         seed: int = 0,
-        out: str | PathLike[str] | None = None,
+        out: str | PathLike[str] | RunFolder | None = None,
         resume: bool | Literal["overriding"] = False,
         checkpoints: Checkpoints | None = None,
         batch_mode: BatchMode = "truncate_episodes",
@@ -84,7 +91,7 @@ class Trainer:
         reward_metric: Any = None,
         self_play: SelfPlay | bool | str | None = None,
     ) -> None:
-        algorithm, folder, stored = checked_algorithm(algorithm), None if out is None else RunFolder(out), None
+        algorithm, folder, stored = checked_algorithm(algorithm), None if out is None else RunFolder.of(out), None
         if init is not None:
             init, algorithm = checked_init(init, algorithm)
         needs = [each.needs for each in algorithms_in(algorithm).values()]
@@ -96,12 +103,18 @@ class Trainer:
         collects = feed is None or feed.env_share > 0
         recording = Recording(record, folder.path if folder else None) if record else None
         recent = Keeping() if collects and evaluation and evaluation.estimates and evaluation.data is None else None
-        usual = 1 if collects and all(each.replayed for each in needs) else ON_POLICY_COPIES
+        usual = 1 if collects and all(each.replayed and not each.ladder for each in needs) else ON_POLICY_COPIES
+        joined, learners = (
+            checked("cluster", cluster, Cluster | None),
+            checked("learners", learners, int, at_least=0, at_most=MOST_WORKERS),
+        )
+        if workers is None and joined and collects:
+            workers = usual_samplers(joined, checked("envs", envs or usual, int), learners, evaluation)
         league = checked("self_play", self_play or None, SelfPlay | None)
         self.config = config = RunConfig(
             algorithm,
             source,
-            Placement.of(source, envs, workers, wait_for, worker_timeout, usual=usual),
+            Placement.of(source, envs, workers or 0, wait_for, worker_timeout, usual=usual),
             checked("seed", seed, int, at_least=0),
             checked("batch_mode", batch_mode, BatchMode),
             SELF_PLAY_EVALUATION if league and evaluation is None else evaluation,
@@ -115,33 +128,35 @@ class Trainer:
             init,
             recording,
             recent,
+            joined,
+            learners,
         )
         if folder is None and (resume or checkpoints):
             raise PacelineError(f"{'resume' if resume else 'checkpoints'} needs a folder. Set out.")
         if folder and folder.holds_run():
             if not resume:
                 raise PacelineError(
-                    f"{folder.path} already holds a run. Carry on with resume=True (--resume), or choose another out."
+                    f"{folder} already holds a run. Carry on with resume=True (--resume), or choose another out."
                 )
-            config.require_same_run(stored := folder.read_config(), folder.path, overriding=resume == "overriding")
+            config.require_same_run(stored := folder.read_config(), folder, overriding=resume == "overriding")
         self._first_states = [copy.deepcopy(callback.state()) for callback in config.hooks.callbacks]
         state = None
         if folder and stored:
             with folder.locked():
                 state = folder.read_checkpoint()
-        self._output, self._progress = Output(config, folder, stored), _open(config, state, str(folder and folder.path))
+        self._output, self._progress = Output(config, folder, stored), _open(config, state, str(folder))
         self._rounds: weakref.ref[Generator[Report, None, None]] | None = None
         self._closed = False
         self._saved: tuple[int, ...] | None = self._position() if state else None
 
     @classmethod
-    def resume(cls, out: str | PathLike[str], env: EnvLike | None = None, **overrides: Any) -> Self:
+    def resume(cls, out: str | PathLike[str] | RunFolder, env: EnvLike | None = None, **overrides: Any) -> Self:
         """The run in `out`, from its latest checkpoint. Your own environment, algorithm and callbacks are passed again.
 
         `overrides` may be the trainer's arguments or the algorithm's settings.
         """
-        folder = RunFolder(out)
-        return cls(**resume_arguments(folder.read_config(), folder.path, env, overrides), out=out, resume="overriding")
+        folder = RunFolder.of(out)
+        return cls(**resume_arguments(folder.read_config(), folder, env, overrides), out=folder, resume="overriding")
 
     @property
     def steps(self) -> int:
@@ -296,34 +311,37 @@ class Trainer:
                 while True:
                     while (unreported := progress.unreported) or until is None:
                         if unreported:
-                            self._report(signals)
+                            self._report(signals, last=progress.report.steps >= steps)
                         signals.allow()
                         yield progress.report
                         signals.hold()
                     reached = stop_at is not None and progress.score is not None and progress.score >= stop_at
-                    if reached or progress.report.steps >= steps:
+                    if progress.trial and progress.report.steps >= steps:
+                        progress.report_again()
+                    elif reached or progress.report.steps >= steps:
                         break
-                    progress.advance(signals, until)
+                    else:
+                        progress.advance(signals, until)
             finally:
                 signals.hold()
                 self._leave(signals)
 
-    def _report(self, signals: Signals) -> None:
+    def _report(self, signals: Signals, *, last: bool) -> None:
         progress, output, hooks = self._progress, self._output, self.config.hooks
         if progress.earlier:
             for report in progress.earlier:
                 output.write(report)
             progress.earlier, progress.whole = [], True
         progress.finish_updates(signals)
-        progress.evaluate_if_due(signals, has_best=output.best_score is not None)
+        progress.evaluate_if_due(signals, has_best=output.best_score is not None, last=last)
         report = progress.report
         if (evaluated := report.evaluation or report.estimates) and progress.score is not None:
             output.offer_best(progress, progress.score)
-        progress.logged_steps = report.steps
+        again, progress.logged_steps, progress.owes_report = progress.owes_report, report.steps, False
         output.write(report)
         for hook in hooks["on_evaluate_end"] if evaluated else ():
             hook(report)
-        for hook in hooks["on_train_result"] if report.steps else ():
+        for hook in hooks["on_train_result"] if report.steps and not again else ():
             hook(report)
         if output.checkpoint_due():
             self._save()
@@ -340,7 +358,7 @@ class Trainer:
         if signals.received and self._saved:
             log.warning(
                 f"Stopped, with a checkpoint at step {self._saved[0]:,}. To resume, run `paceline resume "
-                f"{shlex.quote(str(folder.path))}`, or run the same program with resume=True (--resume)."
+                f"{shlex.quote(str(folder))}`, or run the same program with resume=True (--resume)."
             )
 
     def _save(self) -> None:
@@ -349,7 +367,7 @@ class Trainer:
             self._saved = self._position()
 
     def _position(self) -> tuple[int, ...]:
-        return self.steps, self.report.updates, self._progress.logged_steps
+        return self.steps, self.report.updates, self._progress.logged_steps, self._progress.evaluated_steps or 0
 
     def _end_if_suspended(self) -> None:
         if inspect.isgenerator(rounds := self._rounds and self._rounds()) and not rounds.gi_running:
@@ -372,19 +390,18 @@ class Trainer:
 
 def _open(config: RunConfig, state: dict[str, Any] | None = None, owner: str = "") -> Any:
     """The run's `Progress`, which is from the checkpoint `state` if there is one."""
-    copies = None
-    if config.source and config.collects:
-        copies = open_copies(config.source, config.placement, keep_infos=config.hooks.watch_episodes)
-    progress = (Offline if copies is None else Company if copies.spaces.roster else Solo)(config, copies)
-    try:
-        if isinstance(copies, Copies):
+    with ExitStack() as on_failure:
+        site, copies = on_failure.enter_context(closing(Site(config))), None
+        if config.source and config.collects:
+            copies = site.training_copies(config.source, keep_infos=config.hooks.watch_episodes)
+        progress = (Offline if copies is None else Company if copies.spaces.roster else Solo)(config, site, copies)
+        on_failure.callback(progress.close)
+        if copies and not isinstance(copies, CompiledCopies):
             copies.seed(streams(config.seed, "train env", (), copies.count))
         progress.open(state, owner)
         if state:
             progress.restore(state)
         if config.record:
             config.record.require_unused()
-    except BaseException:
-        progress.close()
-        raise
+        on_failure.pop_all()
     return progress

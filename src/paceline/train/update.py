@@ -11,7 +11,6 @@ from jaxtyping import Array
 
 from paceline.algorithms.base import Algorithm, Losses
 from paceline.algorithms.teams import apart, together
-from paceline.data.preprocess import ClipRewards
 from paceline.data.seeds import stream
 from paceline.data.spaces import Spaces
 from paceline.data.trajectory import Trajectory
@@ -66,21 +65,23 @@ def widened(learned: Learned, policy: Policy, lanes: int) -> Learned:
         learned.reward_scale and RewardScale.start(lanes).returns,
         None if learned.carry is None else policy.initial_carry(lanes),
     )
-    had = (learned.reward_scale and learned.reward_scale.returns, learned.carry)
-    returns, carry = jax.tree.map(lambda old, new: np.concatenate([old, new[len(old) :]]), had, blank)
-    reward_scale = learned.reward_scale and learned.reward_scale._replace(returns=returns)
-    return learned._replace(
-        replay=learned.replay and learned.replay.widened(lanes), reward_scale=reward_scale, carry=carry
-    )
+    wide = jax.tree.map(lambda old, new: np.concatenate([old, new[len(old) :]]), _by_lane(learned), blank)
+    return _with_lanes(learned, *wide)._replace(replay=learned.replay and learned.replay.widened(lanes))
 
 
 def learn(
-    algorithm: Algorithm, learned: Learned, fresh: Any, steps: Array, updates: Array, logs: Sequence[Logged] = ()
-) -> tuple[Learned, Losses]:
-    """Gives the sum of each loss over the updates. `updates` counts only where there is replay, or there are `logs`."""
+    algorithm: Algorithm,
+    learned: Learned,
+    steps: Array,
+    updates: Array,
+    fresh: Any,
+    lanes: Any = None,
+    logs: Sequence[Logged] = (),
+) -> tuple[Any, ...]:
+    """Gives `learned`, the sum of each loss over the updates, and None. `updates` counts only with replay or logs."""
     needs = algorithm.needs
     if fresh is not None:
-        learned, fresh = _prepared(algorithm, learned, fresh)
+        learned, _, fresh = take_in(algorithm, learned, steps, updates, fresh, lanes)
 
     @jax.jit  # So that it is traced once, though it is called for its shapes too.
     def update(learned: Learned) -> tuple[Learned, Losses]:
@@ -97,23 +98,76 @@ def learn(
             streams = {
                 "replayed": jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), *draws) if logs else draws[0]
             }
-        state, losses, errors = algorithm.update(learned.algorithm, streams, steps, as_key(learned.keys[0]))
+        learned, losses, errors = _updated(algorithm, learned, streams, steps)
         if replay and wanted and errors is not None:
             replay = replay.prioritize(index, errors, wanted.alpha)
-        losses = {name: jnp.asarray(value, jnp.float32) for name, value in losses.items()}
-        return learned._replace(algorithm=state, replay=replay, keys=learned.keys + np.array([1, 0], np.uint32)), losses
+        return learned._replace(replay=replay), losses
 
     def add_update(_: Array, loop: tuple[Learned, Losses]) -> tuple[Learned, Losses]:
         learned, losses = update(loop[0])
         return learned, jax.tree.map(jnp.add, loop[1], losses)
 
     if needs.replayed is None:
-        return update(learned)
+        return *update(learned), None
     if learned.replay:
-        state = algorithm.observe(learned.algorithm, fresh) if hasattr(algorithm, "observe") else learned.algorithm
-        learned = learned._replace(algorithm=state, replay=learned.replay.add(fresh))
+        learned = learned._replace(replay=learned.replay.add(fresh, needs.replayed.alpha))
     zeros = dict.fromkeys(jax.eval_shape(update, learned)[1], np.float32(0))
-    return jax.lax.fori_loop(0, updates, add_update, (learned, zeros))
+    return *jax.lax.fori_loop(0, updates, add_update, (learned, zeros)), None
+
+
+def learn_from_draws(
+    algorithm: Algorithm, learned: Learned, steps: Array, updates: Array, draws: Trajectory
+) -> tuple[Learned, Losses, Any]:
+    """From a replay that is elsewhere: an update on each of the first of the stacked `draws`. Gives their errors."""
+
+    @jax.jit
+    def update(learned: Learned, number: Array) -> tuple[Learned, Losses, Any]:
+        return _updated(algorithm, learned, {"replayed": jax.tree.map(lambda stack: stack[number], draws)}, steps)
+
+    def add_update(number: Array, loop: tuple[Learned, Losses, Any]) -> tuple[Learned, Losses, Any]:
+        learned, losses, errors = update(loop[0], number)
+        errors = jax.tree.map(lambda stack, new: stack.at[number].set(new), loop[2], errors)
+        return learned, jax.tree.map(jnp.add, loop[1], losses), errors
+
+    _, names, errors = jax.eval_shape(update, learned, updates)
+    blank = jax.tree.map(lambda like: jnp.zeros((len(draws.valid), *like.shape), like.dtype), errors)
+    return jax.lax.fori_loop(0, updates, add_update, (learned, dict.fromkeys(names, np.float32(0)), blank))
+
+
+def take_in(
+    algorithm: Any, learned: Learned, steps: Array, updates: Array, fresh: Trajectory, lanes: Any
+) -> tuple[Learned, Losses, Trajectory]:
+    """Gives the rows ready to learn from or to store. If they are of only some lanes, `lanes` says which."""
+    if lanes is None:
+        learned, fresh = _prepared(algorithm, learned, fresh)
+    else:
+        every = jax.tree.map(jnp.asarray, _by_lane(learned))
+        some = jax.tree.map(lambda column: column.take(lanes, axis=0, mode="clip"), every)
+        learned, fresh = _prepared(algorithm, _with_lanes(learned, *some), fresh)
+        every = jax.tree.map(lambda column, new: column.at[lanes].set(new, mode="drop"), every, _by_lane(learned))
+        learned = _with_lanes(learned, *every)
+    if algorithm.needs.replayed:
+        if hasattr(algorithm, "priorities") and fresh.error is None:
+            fresh = fresh._replace(error=algorithm.priorities(algorithm.policy(learned.algorithm), fresh))
+        if hasattr(algorithm, "observe"):
+            learned = learned._replace(algorithm=algorithm.observe(learned.algorithm, fresh))
+    return learned, {}, fresh
+
+
+def _updated(algorithm: Algorithm, learned: Learned, streams: Any, steps: Array) -> tuple[Learned, Losses, Any]:
+    state, losses, errors = algorithm.update(learned.algorithm, streams, steps, as_key(learned.keys[0]))
+    losses = {name: jnp.asarray(value, jnp.float32) for name, value in losses.items()}
+    return learned._replace(algorithm=state, keys=learned.keys + np.array([1, 0], np.uint32)), losses, errors
+
+
+def _by_lane(learned: Learned) -> tuple[Any, Any]:
+    return learned.reward_scale and learned.reward_scale.returns, learned.carry
+
+
+def _with_lanes(learned: Learned, returns: Any, carry: Any) -> Learned:
+    return learned._replace(
+        reward_scale=learned.reward_scale and learned.reward_scale._replace(returns=returns), carry=carry
+    )
 
 
 def _prepared(algorithm: Algorithm, learned: Learned, fresh: Trajectory) -> tuple[Learned, Trajectory]:
@@ -130,8 +184,7 @@ def _prepared(algorithm: Algorithm, learned: Learned, fresh: Trajectory) -> tupl
                 jax.vmap(where_lanes, (0, 0, None))(agents.valid, before, blank), fresh.observation["status"].shape[2]
             )
         fresh, learned = fresh._replace(carry=before), learned._replace(carry=jax.tree.map(lambda x: x[-1], after))
-    if clip := policy.spaces.senses.preprocess.find(ClipRewards):
-        fresh = fresh._replace(reward=jnp.clip(fresh.reward, -clip.limit, clip.limit))
+    fresh = policy.paid(fresh)
     if learned.reward_scale is not None and needs.scale_rewards is not None:
         reward_scale, fresh = learned.reward_scale.apply(fresh, needs.scale_rewards)
         learned = learned._replace(reward_scale=reward_scale)

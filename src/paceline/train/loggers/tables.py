@@ -99,11 +99,13 @@ def _whole_rows(file: Any, path: Path, logged_steps: int) -> Iterator[tuple[byte
     """The lines up to `logged_steps`. A crash may have torn one after them."""
     steps = -1
     for number, line in enumerate(file, 1):
-        if steps >= logged_steps or not line.endswith(b"\n"):
+        if steps > logged_steps or not line.endswith(b"\n"):
             return
         try:
             steps = int((row := json.loads(line))["steps"])
         except (ValueError, KeyError, TypeError):
+            if steps == logged_steps:
+                return
             raise PacelineError(f"Line {number} of {path} is damaged. Mend or delete that line, and resume.") from None
         if steps <= logged_steps:
             yield line, row

@@ -110,18 +110,19 @@ class League:
 class PoolActor:
     """Plays each lane with the snapshot that its game began with."""
 
-    def __init__(self, league: League, table: Table, actor: PolicyActor) -> None:
-        self._league, self._table, self._actor = league, table, actor
+    def __init__(self, table: Table, actor: PolicyActor) -> None:
+        self._table, self._actor = table, actor
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._actor, name)
 
     def act(self, rows: Mapping[str, np.ndarray], lanes: np.ndarray) -> tuple[np.ndarray, ...]:
         lineups = self._table.lineups
+        league: Any = self._table.seating
         steps = np.array([lineups[copy].snapshot for copy in (lanes % len(lineups)).tolist()])
         order, parts = np.argsort(steps, kind="stable"), []
         for step in sorted(set(steps.tolist())):
-            self._actor.set_weights(self._league.snapshots[step].leaves)
+            self._actor.set_weights(league.snapshots[step].leaves)
             action, unit_action, log_prob = self._actor.act(rows, lanes[steps == step])
             parts.append((action, unit_action, np.broadcast_to(log_prob, len(action))))
         places = np.argsort(order)

@@ -1,0 +1,116 @@
+"""A run's stay on a cluster: joining it, getting its actors placed, and counting what it loses."""
+
+import importlib.util
+import logging
+import os
+import signal
+import socket
+import threading
+import time
+from collections import Counter
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from paceline.cluster.settings import Cluster
+from paceline.errors import PacelineError, how_to_install, log
+
+if TYPE_CHECKING:
+    pass
+
+_SECONDS_BEFORE_SAYING = 15
+_HOW_TO_START = "Start one with `ray start --head`, and run this on one of its nodes."
+
+
+def join(cluster: Cluster) -> Any:
+    """Gives the module `ray`, connected."""
+    if importlib.util.find_spec("ray") is None:
+        raise PacelineError(f"cluster needs Ray. {how_to_install('ray')}")
+    import ray
+
+    address = cluster.address.strip()
+    address = os.environ.get("RAY_ADDRESS") or "auto" if address.lower() == "auto" else address
+    host, _, port = address.rpartition(":")
+    if address != "auto" and ("://" in address or not (host and port.isdigit())):  # Ray would start one for "local".
+        raise PacelineError(f"A cluster's address must be auto or HOST:PORT, got {address!r}. {_HOW_TO_START}")
+    if ray.is_initialized():
+        if address != "auto" and not (joined := ray.get_runtime_context().gcs_address).endswith(f":{port}"):
+            raise PacelineError(f"This process has joined the cluster at {joined}. Call ray.shutdown() to leave it.")
+        return ray
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        if address != "auto":  # Ray would go on trying for minutes.
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        ray.init(address, logging_level=logging.WARNING)
+    except ray.exceptions.AuthenticationError:
+        raise PacelineError(
+            f"The Ray cluster at {address} needs its token. Put it in ~/.ray/auth_token, or in RAY_AUTH_TOKEN."
+        ) from None
+    except (OSError, OverflowError) as error:
+        raise PacelineError(f"No Ray cluster answers at {address} ({error}). {_HOW_TO_START}") from None
+    if handler is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)  # Ray puts in its own.
+    return ray
+
+
+class Session:
+    """`wanted` has, for each role, how many actors and the resources of each."""
+
+    def __init__(self, cluster: Cluster, wanted: Mapping[str, tuple[int, Mapping[str, float]]], timeout: float) -> None:
+        self.cluster, self.lost, self._ray = cluster, Counter[str](), join(cluster)
+        from paceline.cluster.fleet import Fleet
+
+        self._wanted = {role: each for role, each in wanted.items() if each[0]}
+        self.fleets: dict[str, Fleet] = {}
+        try:
+            for role, (count, resources) in self._wanted.items():
+                self.fleets[role] = Fleet(self, role, count, resources, timeout)
+            self._await_places()
+        except BaseException:
+            self.close()
+            raise
+
+    def keep_waiting(self, since: float, said: bool) -> bool:
+        """For resources. Gives whether the user has been told."""
+        waited = time.monotonic() - since
+        if waited > self.cluster.timeout:
+            raise PacelineError(
+                f"{self._shortage()} That did not change in {self.cluster.timeout:g} s. "
+                "Lower workers, add nodes, or wait longer with Cluster(timeout=...) (--cluster-timeout)."
+            )
+        if not said and (said := waited > _SECONDS_BEFORE_SAYING or self._too_small()):
+            log.warning(
+                f"{self._shortage()} Waiting up to {self.cluster.timeout:g} s for the autoscaler, or others' jobs."
+            )
+        return said
+
+    def close(self) -> None:
+        for fleet in self.fleets.values():
+            fleet.close()
+
+    def _await_places(self) -> None:
+        since, said = time.monotonic(), False
+        while waiting := [fleet for fleet in self.fleets.values() if not all(x.placed for x in fleet.members)]:
+            said = self.keep_waiting(since, said)
+            waiting[0].poll(0.25)
+
+    def _demand(self) -> dict[str, float]:
+        total = Counter[str]()
+        for count, resources in self._wanted.values():
+            total.update({name: count * amount for name, amount in resources.items() if amount})
+        return dict(total)
+
+    def _too_small(self) -> bool:
+        there = self._ray.cluster_resources()
+        return any(amount > there.get(name, 0) + 1e-6 for name, amount in self._demand().items())
+
+    def _shortage(self) -> str:
+        def listed(amounts: Mapping[str, float]) -> str:
+            return ", ".join(f"{amounts.get(name, 0):g} {name}" for name in demand) or "nothing"
+
+        demand = self._demand()
+        roles = ", ".join(f"{count} {role}{'s' * (count > 1)}" for role, (count, _) in self._wanted.items())
+        return (
+            f"This run asks for {listed(demand)} ({roles}), each actor on one node. "
+            f"The cluster has {listed(self._ray.cluster_resources())}, "
+            f"with {listed(self._ray.available_resources())} free."
+        )

@@ -1,0 +1,40 @@
+"""An engine whose replay is in a cluster's shards."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from paceline.cluster.shards import DRAWS_A_CALL, ShardedReplay
+from paceline.train.update import learn_from_draws, take_in
+
+
+class ShardedEngine:
+    """Its `leaves` have the replay in one piece, so that a checkpoint is the same as with no cluster."""
+
+    def __init__(self, inner: Any, replay: ShardedReplay) -> None:
+        self._inner, self._replay = inner, replay
+
+    def hold(self, leaves: list[Any], structure: Any) -> None:
+        learned = jax.tree.unflatten(structure, leaves)
+        self._replay.hold(learned.replay)
+        leaves, self._structure = jax.tree.flatten(learned._replace(replay=None))
+        self._inner.hold(leaves, self._structure)
+
+    @property
+    def leaves(self) -> list[Any]:
+        learned = jax.tree.unflatten(self._structure, self._inner.leaves)
+        return jax.tree.leaves(learned._replace(replay=self._replay.whole()))
+
+    def learn(self, steps: int, updates: int, fresh: Any, lanes: Any, logs: Any) -> tuple[list[Any], Any, int]:
+        if fresh is not None:
+            *self._latest, rows = self._inner.run(take_in, steps, 0, fresh, lanes)
+            self._replay.add(jax.device_get(rows), lanes)
+        made, (policy, figures) = 0, self._latest
+        while made < updates and (drawn := self._replay.draw(steps)):
+            count = min(updates - made, DRAWS_A_CALL)
+            policy, more, errors = self._inner.run(learn_from_draws, steps, count, drawn[0])
+            self._replay.prioritize(drawn[1], errors, count)
+            figures, made = jax.tree.map(np.add, figures, more) if made else more, made + count
+        self._latest = [policy, figures]
+        return policy, figures, made
