@@ -94,7 +94,7 @@ def kill_samplers(trainer, stop):
 
 
 def faults():
-    print("| algorithm | seed | 450 first reached at step | best policy's score | samplers killed | seconds |")
+    print("| algorithm | seed | 450 first reached at step | best policy's score | samplers killed | steps in all |")
     print("|---|---|---|---|---|---|")
     for name, seed in ((name, seed) for name in ("impala", "appo", "apex") for seed in range(3)):
         options = {"cluster": "auto", "workers": 2, "seed": seed, "evaluation": Evaluation(25_000, 20), "loggers": []}
@@ -104,11 +104,15 @@ def faults():
         ):
             trainer.train(1)
             threading.Thread(target=kill_samplers, args=(trainer, stop := threading.Event())).start()
-            reached = [x.steps for x in trainer.iterate(10**6) if x.evaluation and x.evaluation.return_mean >= 450]
+            reached = []
+            for report in trainer.iterate(10**6):
+                reached += [report.steps] * bool(report.evaluation and report.evaluation.return_mean >= 450)
+                if reached and report.cluster.get("lost_samplers", 0) >= 2:
+                    break
             stop.set()
             score, report = evaluate(load(f"{out}/best"), episodes=20, seed=1000).return_mean, trainer.report
         first, lost = f"{reached[0]:,}" if reached else "never", report.cluster.get("lost_samplers", 0)
-        print(f"| {name} | {seed} | {first} | {score:.0f} | {lost} | {report.seconds:.0f} |", flush=True)
+        print(f"| {name} | {seed} | {first} | {score:.0f} | {lost} | {report.steps:,} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,14 @@ HERE = Path(__file__).resolve().parent
 PEERS_FOLDER = Path(os.environ.get("PEERS", HERE.parent / ".peers")).resolve()
 TORCH = ["torch==2.13.0", "gymnasium[mujoco]"]
 REQUIREMENTS = {
-    "sb3": [*TORCH, "stable-baselines3==2.9.2", "sbx-rl==0.28.0", "ale-py", "opencv-python-headless"],
+    "sb3": [
+        *TORCH,
+        "stable-baselines3==2.9.2",
+        "sb3-contrib==2.9.2",
+        "sbx-rl==0.28.0",
+        "ale-py",
+        "opencv-python-headless",
+    ],
     "tianshou": [*TORCH, "tianshou==2.1.0"],
     "rllib": [*TORCH, "ray[rllib]==2.61.0", "pettingzoo==1.28.0", "mpe2==1.2.0"],
     "d3rlpy": ["torch==2.13.0", "d3rlpy==2.8.1"],

@@ -52,6 +52,22 @@ class Settings:
             object.__setattr__(self, field.name, value)
 
 
+class Call(Settings):
+    """Settings that are written as text as they are in Python. A family of them is one class and its subclasses."""
+
+    def __str__(self) -> str:
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        spelt = (f"{name}={value!r}" if isinstance(value, str) else f"{name}={value}" for name, value in values.items())
+        return f"{type(self).__name__}({', '.join(spelt)})"
+
+    @classmethod
+    def parse(cls, text: Any) -> Any:
+        """A name alone has its defaults."""
+        kinds = {kind.__name__.lower(): kind for kind in cls.__subclasses__() or [cls]}
+        name, bracket, rest = text.partition("(") if isinstance(text, str) else ("", "", "")
+        return parse_call(re.sub(r"[-_]", "", name) + (bracket + rest or "()"), kinds)
+
+
 class Code:
     """The type of a setting that holds the user's own function or object. Text is never imported to make one."""
 
@@ -95,10 +111,15 @@ def parse_call(text: str, kinds: Mapping[str, Any]) -> Any:
         raise ValueError(text)
     try:
         call: Any = ast.parse("kind" + match[2], mode="eval").body
-        named = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
-        return kinds[match[1].lower()](*map(ast.literal_eval, call.args), **named)
+        named = {keyword.arg: _argument(keyword.value) for keyword in call.keywords}
+        return kinds[match[1].lower()](*map(_argument, call.args), **named)
     except (SyntaxError, AttributeError) as error:
         raise ValueError(text) from error
+
+
+def _argument(node: ast.expr) -> Any:
+    """A schedule or a bare word stays text, for the setting that takes it to read."""
+    return ast.unparse(node) if isinstance(node, ast.Call | ast.Name) else ast.literal_eval(node)
 
 
 def _convert(value: Any, hint: Any) -> Any:

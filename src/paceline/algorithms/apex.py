@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from paceline.algorithms.base import Needs
-from paceline.algorithms.dqn import QLearning
+from paceline.algorithms.dqn import MeanValues
 from paceline.algorithms.on_policy import lag_setting
 from paceline.algorithms.transitions import transitions
 from paceline.data.trajectory import LEAST_ERROR, Trajectory
@@ -17,15 +17,15 @@ from paceline.settings import setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class ApeX(QLearning):
+class ApeX(MeanValues):
     """Off-policy, for whole-number actions, on a cluster. It learns as DQN does."""
 
     epsilon: float | Schedule = setting(0.4, "the first copy's chance of a random action", at_least=0, at_most=1)
     ladder: float = setting(7.0, "the last copy's is epsilon to the power of 1 + this", at_least=0, at_most=100)
-    prioritized: bool = QLearning.default("prioritized", True)
-    batch: int = QLearning.default("batch", 256)
-    updates_per_step: float = QLearning.default("updates_per_step", 1 / 32)
-    capacity: int = QLearning.default("capacity", 1_000_000)
+    prioritized: bool = MeanValues.default("prioritized", True)
+    batch: int = MeanValues.default("batch", 256)
+    updates_per_step: float = MeanValues.default("updates_per_step", 1 / 32)
+    capacity: int = MeanValues.default("capacity", 1_000_000)
     max_lag: int = lag_setting(32)
 
     @property

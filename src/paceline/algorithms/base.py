@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Literal, Protocol, runtime_checkable
 
 from jaxtyping import Array, Float, PRNGKeyArray
 
@@ -11,11 +11,39 @@ from paceline.data.trajectory import Trajectory
 from paceline.data.view import Senses
 from paceline.maths import Schedule
 from paceline.networks.torso import flatten as flatten
+from paceline.policy.exploration import Exploration
 from paceline.policy.policy import Policy
+from paceline.settings import Call, setting
 
 State = Any
 Losses = dict[str, Any]
 Update = tuple[State, Losses, Float[Array, " batch"] | None]
+
+
+@dataclass(frozen=True)
+class HER(Call):
+    """Hindsight replay, for an environment with goals."""
+
+    DESCRIPTION = "HER(...)"
+
+    share: float = setting(0.8, "of the draws that get another goal", at_least=0, at_most=1)
+    strategy: Literal["future", "final", "episode"] = setting("future", "which of the episode's outcomes that is")
+
+
+class RewardPart(Protocol):
+    """Changes the rewards that are learned from. Its state has `figures` to report."""
+
+    def init(self, spaces: Spaces, key: PRNGKeyArray) -> State: ...
+
+    def update(
+        self, state: State, fresh: Trajectory, shown: Any, steps: Array, key: PRNGKeyArray
+    ) -> tuple[State, Array]:
+        """Learns from a round's rows and any demonstrations, and gives those rows' rewards."""
+        ...
+
+    def rewards(self, state: State, rows: Trajectory, steps: Array) -> Array:
+        """For a draw from replay, which keeps the environment's own."""
+        ...
 
 
 @dataclass(frozen=True)
@@ -32,6 +60,8 @@ class Replayed:
     beta: float | Schedule = 0.4
     burn_in: int = 0  # With memory, the rows before each draw that only bring the carry up to date.
     bootstraps: bool = True  # Whether it reads next observations, and so cannot use a logged row that lacks one.
+    hindsight: HER | None = None
+    pretraining: int = 0  # Further updates in the first round.
 
 
 @dataclass(frozen=True)
@@ -51,6 +81,9 @@ class Needs:
     # If set, a cluster's samplers run ahead of learning, by at most this many rounds, and any replay is in shards.
     max_lag: int | None = None
     ladder: float = 0.0  # Copy i of n explores with the policy's epsilon to the power of 1 + ladder * i / (n - 1).
+    exploration: Exploration | None = None
+    rewards: tuple[RewardPart, ...] = ()
+    demonstrations: Replayed | None = None  # How the stream "demonstrations" is drawn from the run's data.
 
 
 @runtime_checkable

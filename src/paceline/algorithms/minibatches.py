@@ -1,5 +1,6 @@
 """Deals a round's rows into minibatches: one by one, or for a policy with memory in sequences."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from paceline.data.trajectory import Trajectory
 from paceline.maths.compiling import split_rows, whole_rows
 from paceline.maths.random import shuffles
 from paceline.networks.features import Features
-from paceline.networks.packed import Packed, with_vector
+from paceline.networks.packed import with_vector
 from paceline.networks.torso import flatten
 from paceline.policy.policy import Policy
 
@@ -35,10 +36,11 @@ class Minibatches:
         """None where one minibatch takes all."""
         return shuffles(key, self._real, epochs) if self._size < len(self._starts) else None
 
-    def take(self, network: Packed, rows: Tree, order: Any, number: Array) -> tuple[Any, Tree, Bool[Array, " row"]]:
+    def take(self, network: Any, rows: Tree, order: Any, number: Array) -> tuple[Any, Tree, Bool[Array, " row"]]:
         """For one minibatch: what the network's head reads, its part of the flat `rows`, and which of them are real."""
+        embed = network.embed if network else lambda features: features
         if order is None and not self._remembers:
-            return network.embed(split_rows(self._features)), rows, self._flat.valid
+            return embed(split_rows(self._features)), rows, self._flat.valid
         picked, real = np.arange(self._size), self._real
         if order is not None:
             # Dealt out like cards, so that no minibatch is left with only a few rows.
@@ -46,7 +48,7 @@ class Minibatches:
             picked, real = order[jnp.minimum(places, self._total - 1)], places < self._total
         if not self._remembers:
             features, rows = split_rows(_at((self._features, rows), picked))
-            return network.embed(features), rows, real
+            return embed(features), rows, real
 
         grid = jnp.asarray(self._starts)[picked] + self._offsets
         inside, grid = grid < len(self._flat.valid), jnp.minimum(grid, len(self._flat.valid) - 1)
@@ -57,6 +59,27 @@ class Minibatches:
         encoded = network.torso.encode(Features.of(features)).reshape(*grid.shape, -1)
         vectors = network.torso.unroll(encoded, self._flat.first[grid], valid, _at(self._flat.carry, grid[0]))[0]
         return with_vector(features, flatten(vectors)), rows, valid.ravel()
+
+    def descend(
+        self, loss: Callable[..., Any], networks: Any, descent: Any, optimizer: Any, epochs: int, steps: Array, key: Any
+    ) -> tuple[Any, Any, dict[str, Array], Array]:
+        """A step on each minibatch of each epoch. `loss(networks, take)` gives a number and figures, and may call
+        `take(network, rows)`. Gives the networks, the optimiser, the mean figures and the count of steps.
+        """
+        orders, count = self.orders(key, epochs), epochs * self.count
+
+        @jax.jit  # So that it is traced once, though it is called for its shapes too.
+        def slopes(networks: Any, number: Array) -> tuple[Any, Any]:
+            order, place = None if orders is None else orders[number // self.count], number % self.count
+            return jax.grad(loss, has_aux=True)(networks, lambda network, rows: self.take(network, rows, order, place))
+
+        def step(number: Array, loop: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
+            gradients, figures = slopes(loop[0], number)
+            return *descent.step(loop[0], gradients, loop[1], steps), jax.tree.map(jnp.add, loop[2], figures)
+
+        zeros = dict.fromkeys(jax.eval_shape(slopes, networks, count)[1], np.float32(0))
+        networks, optimizer, totals = jax.lax.fori_loop(0, count, step, (networks, optimizer, zeros))
+        return networks, optimizer, {name: total / jnp.maximum(count, 1) for name, total in totals.items()}, count
 
 
 def _at(tree: Tree, index: Any) -> Tree:

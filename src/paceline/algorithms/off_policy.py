@@ -1,16 +1,25 @@
 """The replay settings that off-policy algorithms share."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jaxtyping import Array
 
-from paceline.algorithms.base import Needs, Replayed
+from paceline.algorithms.base import HER, Losses, Needs, Replayed
 from paceline.algorithms.shared import SharedSettings
-from paceline.algorithms.transitions import Transitions, transitions
+from paceline.algorithms.transitions import Terms, Transitions, transitions
+from paceline.data.actions import Interval
+from paceline.data.spaces import Spaces
 from paceline.data.trajectory import Trajectory
+from paceline.errors import PacelineError, name_of
 from paceline.maths import Schedule
+from paceline.networks.mlp import Activation
 from paceline.networks.torso import flatten
+from paceline.policy.exploration import Exploration
+from paceline.policy.policy import Policy
 from paceline.settings import setting
 
 
@@ -30,6 +39,12 @@ class ReplaySettings(SharedSettings):
     burn_in: int = setting(
         8, "steps before a sequence that refresh a GRU's or LSTM's state", at_least=0, at_most=10_000
     )
+    exploration: Exploration | None = setting(None, "another way to explore, such as 'Boltzmann(0.5)'")
+    her: HER | None = setting(None, "hindsight replay: her, or such as 'HER(strategy=final)'")
+
+    @property
+    def needs(self) -> Needs:
+        return self.usual_needs
 
     @property
     def usual_needs(self) -> Needs:
@@ -38,7 +53,8 @@ class ReplaySettings(SharedSettings):
         burn_in = self.window - 1 if self.memory == "attention" else self.burn_in if self.memory else 0
         length = self._starts + self.n_step - 1
         replayed = Replayed(self.batch, self.capacity, self.warmup, self.updates_per_step, length, *priorities, burn_in)
-        return Needs(self.rollout, replayed, senses=self.senses)
+        replayed = replace(replayed, hindsight=self.her)
+        return replace(self.plain_needs(self.rollout), replayed=replayed, exploration=self.exploration)
 
     @property
     def _starts(self) -> int:
@@ -47,10 +63,44 @@ class ReplaySettings(SharedSettings):
     def transitions(self: Any, drawn: Trajectory) -> Transitions:
         return transitions(drawn, self.gamma, self._starts)
 
+    def policy(self, state: Any) -> Policy:
+        return state.policy
 
-def having_seen(state: Any, fresh: Trajectory) -> Any:
-    """`state`, with its policy's normaliser brought up to date."""
-    return state._replace(policy=state.policy.having_seen(*flatten((fresh.observation, fresh.valid))))
+    def observe(self, state: Any, fresh: Trajectory) -> Any:
+        return state._replace(policy=state.policy.having_seen(*flatten((fresh.observation, fresh.valid))))
+
+    def critic_loss(self, rows: Transitions, values: Array, target: Array) -> tuple[Array, Losses]:
+        """`values` are `[critic, row]`."""
+        values, target = rows.real(values), rows.real(jax.lax.stop_gradient(target))
+        each, figures = self.row_losses(Terms(((values - target) ** 2).sum(0), values, target, rows.action))
+        figures = jax.tree.map(rows.mean, figures | {"q": values.mean(0)}) | {"critic": rows.mean(each, weighted=True)}
+        return figures["critic"], figures
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActorCriticSettings(ReplaySettings):
+    gamma: float = setting(0.99, "discount", at_least=0, at_most=1)
+    learning_rate: float | Schedule = setting(3e-4, "Adam's step size", at_least=0)
+    hidden: tuple[int, ...] = setting((256, 256), "layer widths of the actor and of each critic", at_least=1)
+    activation: Activation = setting("relu", "activation between layers")
+    tau: float = setting(0.005, "share of the networks mixed into their targets at each update", above=0, at_most=1)
+
+    def require_bounded(self, spaces: Spaces) -> None:
+        if not is_bounded(spaces):
+            raise PacelineError(
+                f"{name_of(self)} needs actions in a Box of floats with bounds, got {spaces.action}. Use PPO."
+            )
+
+
+def is_bounded(spaces: Spaces) -> bool:
+    return all(isinstance(part, Interval) and part.bounded for part in spaces.actions.parts.values())
+
+
+def every(period: int, count: Array, step: Callable[[Any], Any], state: Any) -> Any:
+    """`step(state)` if `count` is a multiple of `period`. A loop of one turn or none copies no weights."""
+    if period == 1:
+        return step(state)
+    return jax.lax.fori_loop(0, (count % period == 0).astype(jnp.int32), lambda _, state: step(state), state)
 
 
 def tracking(targets: Any, networks: Any, tau: float) -> Any:

@@ -10,11 +10,9 @@ from gymnasium.spaces import Discrete
 from jaxtyping import Array
 
 from paceline.algorithms.base import Losses, Needs
-from paceline.algorithms.off_policy import ReplaySettings, having_seen
-from paceline.algorithms.transitions import Terms, Transitions
-from paceline.data.actions import Interval
+from paceline.algorithms.off_policy import ReplaySettings, is_bounded
+from paceline.algorithms.transitions import Transitions
 from paceline.data.spaces import Spaces
-from paceline.data.trajectory import Trajectory
 from paceline.errors import PacelineError, name_of
 from paceline.maths import Schedule
 from paceline.networks.mlp import Activation
@@ -46,12 +44,6 @@ class OfflineSettings(ReplaySettings):
     def needs(self) -> Needs:
         return replace(self.usual_needs, logged=True)
 
-    def policy(self, state: Any) -> Policy:
-        return state.policy
-
-    def observe(self, state: Any, fresh: Trajectory) -> Any:
-        return having_seen(state, fresh)
-
     def first_policy(self, spaces: Spaces, architecture: Any, rng: Any, epsilon: float | None = None) -> Policy:
         return Policy.of(
             spaces, architecture.build(spaces, rng), normalize=self.normalize_observations, epsilon=epsilon
@@ -69,16 +61,9 @@ class OfflineSettings(ReplaySettings):
         (network, others), optimizer = self.descent().step(networks, gradients, state.optimizer, steps)
         return State(replace(state.policy, network=network), others, state.targets, optimizer), losses
 
-    def critic_loss(self, rows: Transitions, values: Array, target: Array) -> tuple[Array, Losses]:
-        """`values` are `[critic, row]`."""
-        values, target = rows.real(values), rows.real(stop(target))
-        each, figures = self.row_losses(Terms(((values - target) ** 2).sum(0), values, target, rows.action))
-        figures = jax.tree.map(rows.mean, figures | {"q": values.mean(0), "critic": each})
-        return figures["critic"], figures
-
     def require_bounded(self, spaces: Spaces, *, or_discrete: bool = False) -> bool:
         """Gives whether the actions are Discrete."""
-        bounded = all(isinstance(part, Interval) and part.bounded for part in spaces.actions.parts.values())
+        bounded = is_bounded(spaces)
         if not (bounded or (or_discrete and isinstance(spaces.action, Discrete))):
             wanted = "Discrete or " * or_discrete + "in a Box of floats with bounds"
             raise PacelineError(

@@ -58,7 +58,11 @@ class OnPolicySettings(SharedSettings):
 
     @property
     def usual_needs(self) -> Needs:
-        return Needs(self.rollout, scale_rewards=self.gamma if self.normalize_rewards else None, senses=self.senses)
+        return replace(self.plain_needs(self.rollout), scale_rewards=self.gamma if self.normalize_rewards else None)
+
+    @property
+    def needs(self) -> Needs:
+        return self.usual_needs
 
     def policy(self, state: Any) -> Policy:
         return state.policy
@@ -137,6 +141,11 @@ def lag_ratios(policy: Policy, distribution: Any, rows: Trajectory) -> Float[Arr
         return None
     log_ratios = policy.log_prob(distribution, flatten(rows.action)).reshape(rows.valid.shape) - rows.log_prob
     return jnp.exp(jnp.where(rows.valid & ~jnp.isnan(log_ratios), jnp.minimum(log_ratios, 20), 0))
+
+
+def sampled_kl(log_ratio: Array) -> Array:
+    """KL(old, new), estimated from the actions taken. This estimate is never negative."""
+    return jnp.expm1(jnp.minimum(log_ratio, 20)) - log_ratio
 
 
 def lag_setting(default: int) -> Any:

@@ -12,7 +12,7 @@ from paceline.errors import PacelineError, name_of
 from paceline.maths import Schedule, value_at
 from paceline.networks.packed import Packed
 
-_DECAY, _SQUARE_DECAY = 0.9, 0.999
+_SQUARE_DECAY = 0.999
 
 
 class AdamState(NamedTuple):
@@ -31,6 +31,7 @@ class Adam:
     learning_rate: float | Schedule
     max_grad_norm: float | None = None
     epsilon: float = 1e-8
+    decay: float = 0.9
 
     def init(self, weights: Any) -> AdamState:
         zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, np.float32), weights)
@@ -38,13 +39,13 @@ class Adam:
 
     def step(self, weights: Any, gradients: Any, state: AdamState, steps: jax.Array) -> tuple[Any, AdamState]:
         gradients = _clipped(gradients, self.max_grad_norm)
-        mean = jax.tree.map(lambda old, new: _DECAY * old + (1 - _DECAY) * new, state.mean, gradients)
+        mean = jax.tree.map(lambda old, new: self.decay * old + (1 - self.decay) * new, state.mean, gradients)
         square = jax.tree.map(
             lambda old, new: _SQUARE_DECAY * old + (1 - _SQUARE_DECAY) * new * new, state.square, gradients
         )
         updates = state.updates + 1
         bias, square_bias = (
-            -jnp.expm1(updates.astype(jnp.float32) * math.log(each)) for each in (_DECAY, _SQUARE_DECAY)
+            -jnp.expm1(updates.astype(jnp.float32) * math.log(each)) for each in (self.decay, _SQUARE_DECAY)
         )
         size, epsilon = (
             value_at(self.learning_rate, steps) * jnp.sqrt(square_bias) / bias,

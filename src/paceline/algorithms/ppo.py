@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from paceline.algorithms.base import Losses, Needs, Update
+from paceline.algorithms.base import Losses, Update
 from paceline.algorithms.minibatches import Minibatches
-from paceline.algorithms.on_policy import GradientSettings, lag_ratios
+from paceline.algorithms.on_policy import GradientSettings, lag_ratios, sampled_kl
 from paceline.algorithms.teams import standardized
 from paceline.data.layout import Tree
 from paceline.data.spaces import Spaces
@@ -113,7 +113,7 @@ class Proximal(GradientSettings):
         if self.value_clip is not None:
             held = rows.old_value + jnp.clip(value - rows.old_value, -self.value_clip, self.value_clip)
             error = jnp.maximum(error, (held - rows.target) ** 2)
-        entropy, kl = distribution.entropy(), _kl(log_ratio)
+        entropy, kl = distribution.entropy(), sampled_kl(log_ratio)
         total = -gain + self.value_weight * error - value_at(self.entropy_weight, steps) * entropy  # Eq. 9.
         if self.kl_penalty is not None:
             total += kl_penalty * kl  # Eq. 8.
@@ -178,7 +178,7 @@ class Proximal(GradientSettings):
             losses["learning_rate"] = value_at(self.learning_rate, steps)
         penalty = state.kl_penalty
         if self.kl_penalty is not None:  # Section 4.
-            kl = masked_mean(_kl(assess(actor, critic).old_log_prob - first.old_log_prob), flat.valid)
+            kl = masked_mean(sampled_kl(assess(actor, critic).old_log_prob - first.old_log_prob), flat.valid)
             penalty = jnp.select(
                 [kl > 1.5 * self.kl_target, kl < self.kl_target / 1.5], [penalty * 2, penalty / 2], penalty
             )
@@ -206,15 +206,6 @@ class Proximal(GradientSettings):
 class PPO(Proximal):
     """On-policy, for any action space. The first one to try when steps are cheap."""
 
-    @property
-    def needs(self) -> Needs:
-        return self.usual_needs
-
 
 def _value(critic: Packed, latent: Any, state: Array | None) -> Array:
     return critic(latent if state is None else jnp.concatenate([Features.of(latent).vector, state], axis=1))[:, 0]
-
-
-def _kl(log_ratio: Array) -> Array:
-    """Unlike the paper, KL(old, new) is estimated from the actions taken. This estimate is never negative."""
-    return jnp.expm1(jnp.minimum(log_ratio, 20)) - log_ratio

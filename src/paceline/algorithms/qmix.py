@@ -14,13 +14,13 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from paceline.algorithms.base import Needs, Update
-from paceline.algorithms.dqn import ValueSettings
+from paceline.algorithms.q_learning import ValueSettings, dueling_setting, epsilon_at, shaken, value_policy
 from paceline.algorithms.teams import apart, standardized
 from paceline.algorithms.transitions import Transitions
 from paceline.data.spaces import Spaces, Team
 from paceline.data.team import ABSENT, JOINING
 from paceline.data.trajectory import Trajectory
-from paceline.maths import Moments, value_at
+from paceline.maths import Moments
 from paceline.maths.random import generator
 from paceline.networks.mlp import MLP
 from paceline.networks.packed import Packed
@@ -69,13 +69,12 @@ class State(NamedTuple):
 class TeamValues(ValueSettings):
     """Unlike the papers, replay draws steps or short sequences, not whole episodes, and the loss is Huber's."""
 
+    dueling: bool = dueling_setting(True)
+
     def start(self, spaces: Spaces, mixer: Any, rng: np.random.Generator) -> State:
-        policy, mixer = self.first_policy(spaces, rng), Packed.of(mixer)
+        policy, mixer = value_policy(self, spaces, rng, "dueling" if self.dueling else "values"), Packed.of(mixer)
         networks = policy.network, mixer
         return State(policy, mixer, networks, self.descent().init(networks), Moments.start(spaces.team.state_width))
-
-    def policy(self, state: State) -> Policy:
-        return state.policy
 
     def observe(self, state: State, fresh: Trajectory) -> State:
         agents = apart(fresh)
@@ -86,7 +85,7 @@ class TeamValues(ValueSettings):
     def update(self, state: State, trajectories: Mapping[str, Trajectory], steps: Array, key: PRNGKeyArray) -> Update:
         rows, policy = self.transitions(trajectories["replayed"]), state.policy
         (now, later), (agents, joining) = rows.views, _by_agent(rows)
-        next_values = state.targets[0].head(agents.latents(policy, state.targets[0], joining)[1])
+        target_latent = agents.latents(policy, state.targets[0], joining)[1]
 
         def team_value(mixer: Packed, values: Array, seen: dict[str, Array]) -> Array:
             values = jnp.where(seen["status"] == ABSENT, 0, values.reshape(seen["status"].shape))
@@ -95,7 +94,9 @@ class TeamValues(ValueSettings):
         def loss(networks: tuple[Packed, Packed]) -> tuple[Array, tuple[Any, Array]]:
             network, mixer = networks
             latent, next_latent = agents.latents(policy, network, joining)
-            best = (network.head(next_latent) if self.double else next_values).mode()
+            network, chooser, valuer = shaken(key, network, network, state.targets[0])
+            next_values = valuer.head(target_latent)
+            best = (chooser.head(next_latent) if self.double else next_values).mode()
             target = rows.reward + rows.discount * team_value(state.targets[1], next_values.value_of(best), later)
             taken = jnp.where(agents.valid, network.head(latent).value_of(agents.action), 0)
             return self.td_loss(rows, team_value(mixer, taken, now), target)  # QMIX, eq. 6.
@@ -104,9 +105,9 @@ class TeamValues(ValueSettings):
         (network, mixer), targets, optimizer, losses, errors = self.descend(
             loss, networks, state.targets, state.optimizer, steps
         )
-        policy = replace(policy, network=network, epsilon=value_at(self.epsilon, steps))
+        policy = replace(policy, network=network, epsilon=epsilon_at(self, steps))
         losses["epsilon"] = policy.epsilon
-        return State(policy, mixer, targets, optimizer, state.moments), losses, rows.by_draw(errors)
+        return State(policy, mixer, targets, optimizer, state.moments), losses, errors
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,38 +1,69 @@
 """Algorithms by name, and their settings as JSON."""
 
+import re
 from collections.abc import Collection
 from dataclasses import MISSING
 from typing import Any
 
+from paceline.algorithms.a2c import A2C
 from paceline.algorithms.apex import ApeX
 from paceline.algorithms.appo import APPO
 from paceline.algorithms.base import Algorithm
 from paceline.algorithms.bc import BC
 from paceline.algorithms.bcq import BCQ
+from paceline.algorithms.bdq import BDQ
+from paceline.algorithms.c51 import C51
 from paceline.algorithms.cql import CQL
+from paceline.algorithms.crossq import CrossQ
 from paceline.algorithms.crr import CRR
+from paceline.algorithms.ddpg import DDPG
+from paceline.algorithms.discrete_sac import DiscreteSAC
+from paceline.algorithms.dqfd import DQfD
 from paceline.algorithms.dqn import DQN
+from paceline.algorithms.fqf import FQF
+from paceline.algorithms.gail import GAIL
 from paceline.algorithms.impala import IMPALA
 from paceline.algorithms.iql import IQL
+from paceline.algorithms.iqn import IQN
 from paceline.algorithms.mappo import MAPPO
 from paceline.algorithms.marwil import MARWIL
+from paceline.algorithms.npg import NPG
 from paceline.algorithms.ppo import PPO
+from paceline.algorithms.pqn import PQN
+from paceline.algorithms.psrl import PSRL
 from paceline.algorithms.qmix import QMIX, VDN
+from paceline.algorithms.qrdqn import QRDQN
+from paceline.algorithms.rainbow import Rainbow
+from paceline.algorithms.redq import REDQ
+from paceline.algorithms.reinforce import REINFORCE
 from paceline.algorithms.sac import SAC
+from paceline.algorithms.td3 import TD3
 from paceline.algorithms.td3bc import TD3BC
+from paceline.algorithms.tqc import TQC
+from paceline.algorithms.trpo import TRPO
 from paceline.data.preprocess import Preprocess
 from paceline.errors import PacelineError, name_of, refuse_unknown
 from paceline.files.plain import NotPlainError, decode, encode
 from paceline.maths import Exponential, Linear, Piecewise
-from paceline.settings import fields_of
+from paceline.settings import Call, fields_of
 
-ALGORITHMS: dict[str, Any] = {"ppo": PPO, "dqn": DQN, "sac": SAC, "mappo": MAPPO, "qmix": QMIX, "vdn": VDN}
-ALGORITHMS |= {"bc": BC, "marwil": MARWIL, "cql": CQL, "bcq": BCQ, "crr": CRR, "td3bc": TD3BC, "iql": IQL}
-ALGORITHMS |= {"impala": IMPALA, "appo": APPO, "apex": ApeX}
+_FAMILIES = (
+    (PPO, REINFORCE, A2C, NPG, TRPO, IMPALA, APPO),
+    (DQN, C51, QRDQN, IQN, FQF, Rainbow, BDQ, PQN, ApeX, PSRL),
+    (SAC, DDPG, TD3, DiscreteSAC, REDQ, TQC, CrossQ),
+    (MAPPO, QMIX, VDN),
+    (BC, MARWIL, CQL, BCQ, CRR, TD3BC, IQL, DQfD, GAIL),
+)
+ALGORITHMS: dict[str, Any] = {kind.__name__.lower(): kind for family in _FAMILIES for kind in family}
+
+
+def plain_name(name: Any) -> str:
+    """QR-DQN and discrete_sac are qrdqn and discretesac."""
+    return re.sub(r"[-_+\s]", "", str(name)).lower()
 
 
 def algorithm_class(name: str) -> Any:
-    refuse_unknown([key := str(name).strip().lower()], ALGORITHMS, "algorithm")
+    refuse_unknown([key := plain_name(name)], ALGORITHMS, "algorithm")
     return ALGORITHMS[key]
 
 
@@ -84,12 +115,22 @@ def plain_settings(stored: dict[str, Any]) -> dict[str, Any]:
     return decode({name: each for name, each in stored["settings"].items() if not _is_object(each)})
 
 
+def _is_own_call(value: Any) -> bool:
+    """Whether its text would make it again."""
+    ours = (
+        (type(each).__module__.startswith(("paceline.", "builtins")) for each in (value, *vars(value).values()))
+        if isinstance(value, Call)
+        else [False]
+    )
+    return all(ours)
+
+
 def _is_object(stored: Any) -> bool:
     return isinstance(stored, dict) and "object" in stored
 
 
 def _setting_to_json(value: Any) -> Any:
-    if type(value) in (Linear, Exponential, Piecewise):
+    if type(value) in (Linear, Exponential, Piecewise) or _is_own_call(value):
         return str(value)
     if isinstance(value, Preprocess):
         own = [name_of(step) for step in value if callable(step)]

@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from paceline.algorithms.base import Needs
+from paceline.algorithms.curiosity import Curiosity
 from paceline.algorithms.optimizer import Adam, Optax
 from paceline.data.preprocess import Preprocess
 from paceline.data.spaces import Spaces
 from paceline.data.view import Senses
 from paceline.errors import PacelineError
-from paceline.networks.encoders import find_images
-from paceline.networks.heads import Architecture
+from paceline.networks.heads import Architecture, usual_encoder
 from paceline.networks.memory import Memory
 from paceline.settings import Code, Settings, setting
 
@@ -21,6 +22,8 @@ from paceline.settings import Code, Settings, setting
 @dataclass(frozen=True, kw_only=True)
 class SharedSettings(Settings):
     """An algorithm adds `hidden`, `activation` and `learning_rate`, with its own defaults."""
+
+    ADAM_DECAY = 0.9
 
     preprocess: Preprocess = setting(Preprocess(), "such as 'grey resize(84, 84) frame_stack(4)', or atari")
     masks: bool = setting(True, "obey the action_mask of the observation or of info")
@@ -32,6 +35,7 @@ class SharedSettings(Settings):
     previous_action: bool = setting(False, "show the policy its last action")
     previous_reward: bool = setting(False, "show the policy its last reward")
     agent_id: bool = setting(False, "in a game, show the policy which agent it plays")
+    curiosity: Curiosity | None = setting(None, "a bonus for novelty: icm or rnd, or such as 'RND(weight=0.5)'")
     network: Code | None = setting(None, "your own function (space, key) that makes an Equinox encoder")
     optimizer: Code | None = setting(None, "a function from a learning rate to an Optax optimiser; none is Adam")
     loss: Code | None = setting(None, "your own function from the loss's terms to each row's loss")
@@ -41,17 +45,20 @@ class SharedSettings(Settings):
         extras = self.previous_action, self.previous_reward
         return Senses(self.preprocess, "auto" if self.masks else None, *extras, agents="auto" if self.agent_id else ())
 
+    def plain_needs(self, rollout: int) -> Needs:
+        return Needs(rollout, senses=self.senses, rewards=(self.curiosity,) if self.curiosity else ())
+
     def architecture(self: Any, head: Any, spaces: Spaces, **others: Any) -> Architecture:
-        encoder = self.encoder
-        if encoder == "auto":
-            encoder = "nature" if spaces.senses.images and find_images(spaces, surely=True) else "flat"
+        encoder = usual_encoder(spaces) if self.encoder == "auto" else self.encoder
+        exploration: Any = getattr(self, "exploration", None)
+        others |= exploration.architecture if exploration else {}
         memory = {"memory": self.memory, "memory_size": self.memory_size} if self.memory else {}
         memory |= {"window": self.window} if self.memory == "attention" else {}
         return Architecture(head, self.hidden, self.activation, encoder, network=self.network, **memory, **others)
 
     def descent(self: Any, max_grad_norm: float | None = None, epsilon: float = 1e-8) -> Adam | Optax:
         if self.optimizer is None:
-            return Adam(self.learning_rate, max_grad_norm, epsilon)
+            return Adam(self.learning_rate, max_grad_norm, epsilon, self.ADAM_DECAY)
         return Optax(self.optimizer, self.learning_rate, max_grad_norm)
 
     def row_losses(self: Any, terms: Any) -> tuple[Array, dict[str, Array]]:

@@ -73,11 +73,11 @@ class Transitions(NamedTuple):
         return _first(now, self.starts), jax.tree.map(at_last, later)
 
 
-def transitions(drawn: Trajectory, gamma: float, starts: int = 1) -> Transitions:
-    """Each is as long as the rows after the last start allow."""
-    steps, lanes = len(drawn.valid) - starts + 1, drawn.valid.shape[1]
+def transitions(drawn: Trajectory, gamma: float, starts: int = 1, steps: int | None = None) -> Transitions:
+    """Each has that many `steps`, or as many as the rows after the last start allow."""
+    steps, lanes = steps or len(drawn.valid) - starts + 1, drawn.valid.shape[1]
     windows = Trajectory(None, None, drawn.reward, None, drawn.first, drawn.terminated, drawn.truncated, drawn.valid)
-    if starts > 1:
+    if steps < len(drawn.valid):
         rows = np.arange(steps)[:, None] + np.arange(starts)
         windows = jax.tree.map(lambda column: column[rows].reshape(steps, -1), windows)
     reward, discount, last = n_step_return(windows, gamma)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from paceline.algorithms.registry import ALGORITHMS
+from paceline.algorithms.registry import ALGORITHMS, plain_name
 from paceline.cli import games, logs, objects
 from paceline.cli.config_file import read_config, read_env_kwargs, table
 from paceline.cli.flags import WORKER_OPTIONS, Parser
@@ -121,10 +121,14 @@ def _read(arguments: list[str]) -> tuple[Any, dict[str, Any]]:
     path = vars(early.parse_known_args([each for each in arguments if each not in ("-h", "--help")])[0]).get("config")
     file = {} if path is None else _flattened(read_config(path))
     leading = [each for each in arguments[:1] if not each.startswith("-")]
-    if leading and "algorithm" in file and leading[0].lower() not in ALGORITHMS and ":" not in leading[0]:
+    if leading and "algorithm" in file and plain_name(leading[0]) not in ALGORITHMS and ":" not in leading[0]:
         arguments = [str(file["algorithm"]), *arguments]  # The one word given is the environment.
         leading = arguments[:1]
-    names = [*leading, *(each for each in arguments if each.lower() in ALGORITHMS), file.get("algorithm")]
+    names = [
+        *leading,
+        *(each for each in arguments if plain_name(each) in ALGORITHMS and not each.startswith("-")),
+        file.get("algorithm"),
+    ]
     if algorithm := names[0] and objects.find_algorithm(names[0]):
         parser.add_settings(objects.class_of(algorithm))
     flags = parser.parse(arguments)

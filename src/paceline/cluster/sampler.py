@@ -28,6 +28,7 @@ _SECONDS_TO_STOP = 5  # For a sampler to finish an interrupted round, so that it
 class Order(NamedTuple):
     call: Call
     version: int  # Of the weights: the rounds that had been learned from.
+    early: bool = False  # The sampler had yet to compile, so it is no surprise if this is stale.
 
 
 class RemoteSampler:
@@ -72,18 +73,17 @@ class RemoteSampler:
             return fleet.send(member, "sample", self._round, share, unit, weights, self._seed)
 
         if unit == "episodes":  # All are needed, or the score would be of other episodes.
-            lags, pieces = dict.fromkeys(fleet.members, 0), fleet.ask(order)
+            members, pieces = fleet.members, fleet.ask(order)
         else:
             orders = self._oldest(order) if self._max_lag else self._all(order)
-            lags = {member: self._version - own.version for member, own in orders.items()}
-            pieces = [own.call.result() for own in orders.values()]
-        for member, piece in zip(lags, pieces, strict=True):
+            members, pieces = list(orders), [own.call.result() for own in orders.values()]
+        for member, piece in zip(members, pieces, strict=True):
             member.failures = 0
             if piece.lineups:
                 self.actor.lineups[owned[member].start : owned[member].stop] = piece.lineups
-        sample = self._ledger.merge([(owned[member], piece) for member, piece in zip(lags, pieces, strict=True)])
+        sample = self._ledger.merge([(owned[member], piece) for member, piece in zip(members, pieces, strict=True)])
         self.figures = {"samplers": sum(member.ready for member in fleet.members)}
-        return self._within_lag(sample, lags) if self._max_lag else sample
+        return self._within_lag(sample, orders) if self._max_lag else sample
 
     def mark(self) -> Ledger:
         self._round += 1
@@ -166,7 +166,7 @@ class RemoteSampler:
             running = [member for member in self._orders if member.ready]
             for member in running:
                 while len(orders := self._orders[member]) < QUEUE:
-                    orders.append(Order(order(member), self._version))
+                    orders.append(Order(order(member), self._version, "sample" not in member.answered))
             done[:] = (member for member in running if self._orders[member][0].call.done)
             return 0 < min(self._pieces, len(running)) <= len(done)
 
@@ -176,7 +176,8 @@ class RemoteSampler:
         oldest = sorted(done, key=lambda member: self._orders[member][0].version)[: self._pieces]
         return {member: self._orders[member].popleft() for member in sorted(oldest, key=lambda member: member.number)}
 
-    def _within_lag(self, sample: Sample, lags: dict[Member, int]) -> Sample:
+    def _within_lag(self, sample: Sample, orders: dict[Member, Order]) -> Sample:
+        lags = {member: self._version - own.version for member, own in orders.items()}
         timely = [lag for lag in lags.values() if lag <= (self._max_lag or 0)]
         stale = [copy for member, lag in lags.items() if lag not in timely for copy in self.copies.owned[member]]
         if timely:
@@ -184,7 +185,7 @@ class RemoteSampler:
             self.figures |= {"lag_mean": sum(timely) / len(timely), "lag_max": max(timely)}
         if stale:
             self._fleet.session.lost["stale_steps"] += int(np.isin(sample.rows["lane"], stale).sum())
-        if stale and not self._warned:
+        if stale and not self._warned and any(lag not in timely and not orders[x].early for x, lag in lags.items()):
             self._warned = True
             log.warning(
                 f"A sampler's steps were over {self._max_lag} rounds old, and were not learned from. "

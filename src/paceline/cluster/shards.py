@@ -33,12 +33,12 @@ class Shard:
             beta = value_at(wanted.beta, steps)
             return jax.vmap(lambda own: replay.sample(as_key(own), wanted.batch, wanted.length, beta))(bits)
 
-        def prioritize(replay: Replay, index: Any, errors: Any, count: Any) -> Replay:
+        def prioritize(replay: Replay, index: Any, errors: Any) -> Replay:
             def one(number: Any, replay: Replay) -> Replay:
                 return replay.prioritize(index[number], errors[number], wanted.alpha, held[number])
 
             held = replay.priorities.tree.levels[0].ravel()[index] > 0  # type: ignore[union-attr]
-            return jax.lax.fori_loop(0, count, one, replay)
+            return jax.lax.fori_loop(0, len(index), one, replay)
 
         self.replay, self._draw = jax.tree.map(np.array, replay), jit(draw, "medium")
         self._add, self._prioritize = (jit(each, "medium", donate_argnums=0) for each in (add, prioritize))
@@ -51,9 +51,9 @@ class Shard:
         self.replay = jax.device_put(self.replay)
         return jax.device_get(self._draw(self.replay, bits, np.float32(steps)))
 
-    def prioritize(self, index: np.ndarray, errors: np.ndarray, count: int) -> None:
+    def prioritize(self, index: np.ndarray, errors: np.ndarray) -> None:
         if self.replay.priorities:
-            self.replay = self._prioritize(self.replay, index, errors, count)
+            self.replay = self._prioritize(self.replay, index, errors)
 
     def whole(self) -> Replay:
         return jax.device_get(self.replay)
@@ -152,10 +152,10 @@ class ShardedReplay:
                 draws, index = call.result()
                 return draws, (member, member.life, index)
 
-    def prioritize(self, source: tuple[Member, int, Any], errors: Any, count: int) -> None:
+    def prioritize(self, source: tuple[Member, int, Any], errors: Any) -> None:
         member, life, index = source
         if errors is not None and member.life == life:
-            self._fleet.send(member, "prioritize", id(self), index, np.asarray(errors), count, awaited=False)
+            self._fleet.send(member, "prioritize", id(self), index, np.asarray(errors), awaited=False)
 
     def _ask(self, member: Member, steps: int) -> None:
         bits = self._rng.integers(2**32, size=(DRAWS_A_CALL, 2), dtype=np.uint32)

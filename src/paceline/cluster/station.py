@@ -16,6 +16,7 @@ from paceline.envs.copies import Copies, Placement
 from paceline.envs.worker import unpack_source
 from paceline.maths.compiling import jit
 from paceline.policy.acting import PolicyActor
+from paceline.policy.policy import Exploring
 
 # Of a whole game's rows that nobody watches, only these are needed to put samples together.
 _BARE = np.dtype([(name, np.int64) for name in ("t", "episode", "lane")] + [("terminated", bool), ("truncated", bool)])
@@ -79,7 +80,7 @@ class Station:
             return rows
         if priorities not in self._scorers:
             self._scorers[priorities] = jit(lambda policy, fresh: priorities(policy, policy.paid(fresh)), "medium")
-        ranks = ranks_in_lanes(rows["lane"])
+        ranks, carry = ranks_in_lanes(rows["lane"]), carry.carry if isinstance(carry, Exploring) else carry
         fresh = to_trajectory(*arrange(rows, actor.lanes, 8), actor.spaces)
         errors = self._scorers[priorities](actor.policy, fresh._replace(carry=jax.tree.map(lambda x: x[None], carry)))
         scored = require_fields(rows, [*((name, rows.dtype[name]) for name in rows.dtype.names or ()), ("error", "f4")])

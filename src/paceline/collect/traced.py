@@ -17,7 +17,6 @@ from paceline.data.trajectory import Trajectory
 from paceline.envs.compiled import CompiledEnv
 from paceline.maths.masks import where_lanes
 from paceline.maths.random import is_key
-from paceline.policy.acting import choose
 from paceline.policy.policy import Policy
 
 # Compiled code cannot raise, so each lane keeps its first fault's place in this list.
@@ -114,8 +113,7 @@ class Stepper:
 
     def _step(self, policy: Policy, lanes: Lanes, explore: bool, log_probs: bool, limited: Any) -> tuple[Lanes, Played]:
         spaces, masks, (now, reset_info) = self._spaces, self._spaces.view.masks, self._resume(policy, lanes)
-        distribution, carry = policy.step(now.view, now.carry)
-        unit, log_prob = choose(policy, distribution, lanes.keys[:, _ACT], explore, log_probs)
+        unit, log_prob, carry = policy.act(now.view, now.carry, lanes.keys[:, _ACT], explore, log_probs)
         action = spaces.actions.nest(lambda path: spaces.actions.parts[path].to_env(branch(unit, path), jnp))
         state, observation, reward, terminated, truncated, info = jax.vmap(self._repeat)(
             env_key(lanes.keys[:, _STEP]), now.state, action, unit
@@ -154,7 +152,7 @@ class Stepper:
             jnp.zeros(self._count, jnp.int32),
         )
         return Playing(
-            state, observation, view, policy.initial_carry(self._count), zeros, zeros.astype(jnp.float32)
+            state, observation, view, policy.first_state(self._count), zeros, zeros.astype(jnp.float32)
         ), info
 
     def _repeat(self, key: Array, state: Any, action: Tree, unit: Tree) -> tuple[Any, ...]:

@@ -30,6 +30,7 @@ _EXTRAS = {"box2d": "box2d", "mujoco": "mujoco"}
 ATARI_IDS = r"ALE/|\w+NoFrameskip-v"
 # Ids that exist only once a package is imported, with the package and its extra.
 _REGISTRARS = {ATARI_IDS: ("ale_py", "atari"), "dm_control/": ("shimmy", "dm-control")}
+_REGISTRARS["paceline/"] = "paceline.envs.tasks", "all"
 
 
 def import_name(reference: str) -> Any:

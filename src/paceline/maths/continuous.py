@@ -3,12 +3,14 @@
 import math
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import digamma, erfc, erfinv, gammaln
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from paceline.maths.distributions import Noise, PerRow, row_size, row_sum
+from paceline.maths.random import noise as uniform_noise
 
 _GAMMA_TRIES = 6  # Each is accepted 19 times in 20 or more, so all fail less often than float32 can show.
 
@@ -133,6 +135,12 @@ class Uniform(NamedTuple):
 
     def log_prob_taken(self, action: Array) -> PerRow:
         return jnp.full(len(action), -self.noise_size * math.log(2), jnp.float32)
+
+
+def dirichlet(key: PRNGKeyArray, shapes: Float[Array, "row ... outcome"]) -> Array:
+    """Chances along the last axis. A gamma of any shape is one of that shape plus 1, times a power of a uniform."""
+    draws = uniform_noise(key, (len(shapes), 2 * _GAMMA_TRIES + 1, *shapes.shape[1:]))
+    return jax.nn.softmax(jnp.log(_gamma(shapes + 1, draws[:, 1:])) + jnp.log(draws[:, 0]) / shapes)
 
 
 def _gamma(shape: Array, noise: Noise) -> Array:

@@ -93,6 +93,70 @@ class Greedy(NamedTuple):
     def value_of(self, action: Array) -> PerRow:
         return pick(self.values, action)
 
+    def softened(self, temperature: Any) -> Categorical:
+        return Categorical(self.values / temperature)
+
+
+class Branch(NamedTuple):
+    """Each entry takes its choice of highest value, or with a `temperature` draws one by value.
+
+    If it is `binned`, choices stand for even values from -1 to 1.
+    """
+
+    values: Float[Array, "batch ... choice"]
+    binned: bool
+    temperature: Any = None
+
+    @property
+    def noise_size(self) -> int:
+        return self._chooser().noise_size
+
+    def sample(self, noise: Noise) -> Array:
+        return self._action(self._chooser().sample(noise))
+
+    def mode(self) -> Array:
+        return self._action(_argmax(self.values))
+
+    def log_prob_taken(self, action: Array) -> PerRow:
+        return row_sum(self._chooser().log_prob_taken(self._choice(action)))
+
+    def masked(self, allowed: Array) -> "Branch":
+        return self._replace(values=jnp.where(allowed, self.values, -jnp.inf))
+
+    def softened(self, temperature: Any) -> "Branch":
+        return self._replace(temperature=temperature)
+
+    def values_of(self, action: Array) -> Array:
+        return pick(self.values, self._choice(action))
+
+    def _chooser(self) -> Greedy | Categorical:
+        return Greedy(self.values) if self.temperature is None else Greedy(self.values).softened(self.temperature)
+
+    def _action(self, choice: Array) -> Array:
+        return 2 * choice.astype(jnp.float32) / (self.values.shape[-1] - 1) - 1 if self.binned else choice
+
+    def _choice(self, action: Array) -> Array:
+        return jnp.round((action + 1) / 2 * (self.values.shape[-1] - 1)).astype(jnp.int32) if self.binned else action
+
+
+class Certain(NamedTuple):
+    """An action that noise of another kind has chosen already, so that its chance is not known."""
+
+    action: Tree
+
+    @property
+    def noise_size(self) -> int:
+        return 0
+
+    def sample(self, noise: Noise) -> Tree:
+        return self.action
+
+    def mode(self) -> Tree:
+        return self.action
+
+    def log_prob_taken(self, action: Tree) -> PerRow:
+        return jnp.full(len(jax.tree.leaves(action)[0]), jnp.nan, jnp.float32)
+
 
 class Joint(NamedTuple):
     """Independent distributions for the leaves of a Dict or Tuple space, nested in the same way."""
@@ -120,6 +184,9 @@ class Joint(NamedTuple):
 
     def masked(self, allowed: Tree) -> "Joint":
         return Joint(self._each(restrict, allowed))
+
+    def softened(self, temperature: Any) -> "Joint":
+        return Joint(self._each(lambda part: part.softened(temperature)))
 
     def log_prob(self, action: Tree) -> PerRow:
         return self._sum(lambda part, value: part.log_prob(value), action)

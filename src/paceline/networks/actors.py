@@ -15,13 +15,14 @@ from paceline.data.layout import Path
 from paceline.data.spaces import Spaces
 from paceline.errors import PacelineError
 from paceline.maths import Beta, Categorical, Distribution, Gaussian, Joint, SquashedGaussian, Uniform
+from paceline.maths.distributions import Branch
 from paceline.networks.features import by_entry
 from paceline.networks.mlp import ACTIVATIONS, MLP
 from paceline.networks.own import own_module
 
 Vector = Float[Array, "batch feature"]
 
-EXPLORING_STD = 0.1
+_EXPLORING_LOG_STD = np.float32(math.log(0.1))
 
 
 class StochasticActor(eqx.Module):
@@ -45,7 +46,7 @@ class StochasticActor(eqx.Module):
 
     def __call__(self, vector: Vector) -> Distribution:
         leaves: dict[Path, Any] = {}
-        pieces = _pieces(self.spaces.actions, self.mlp(vector), self._widths())
+        pieces = pieces_of(self.spaces.actions, self.mlp(vector), self._widths())
         for (path, part, output), log_std in zip(pieces, self.log_std, strict=True):
             if isinstance(part, Choice):
                 leaves[path] = Categorical(by_entry(part, output, -jnp.inf))
@@ -53,7 +54,7 @@ class StochasticActor(eqx.Module):
                 leaves[path] = Beta(*_halves(part, 1 + jax.nn.softplus(output)))
             else:
                 leaves[path] = Gaussian(output.reshape(-1, *part.shape), log_std, part.unit_low, part.unit_high)
-        return _joined(self.spaces.actions, leaves)
+        return joined(self.spaces.actions, leaves)
 
     def _widths(self) -> list[int]:
         each = 2 if self.architecture.distribution == "beta" else 1
@@ -73,12 +74,12 @@ class SquashedActor(eqx.Module):
 
     def __call__(self, vector: Vector) -> Distribution:
         actions, leaves = self.spaces.actions, {}
-        for path, part, output in _pieces(
+        for path, part, output in pieces_of(
             actions, self.mlp(vector), [2 * part.width for part in actions.parts.values()]
         ):
             mean, log_std = _halves(part, output)
             leaves[path] = SquashedGaussian(mean, jnp.clip(log_std, -20, 2))
-        return _joined(actions, leaves)
+        return joined(actions, leaves)
 
 
 class OwnActor(eqx.Module):
@@ -109,26 +110,27 @@ def with_std(network: Any, std: float) -> Any:
     return jax.tree.map(changed, network, is_leaf=lambda node: isinstance(node, StochasticActor))
 
 
-def around(actions: Actions, means: Array) -> Distribution:
+def around(actions: Actions, means: Array, log_std: Any = _EXPLORING_LOG_STD) -> Distribution:
     """For a policy that gives one continuous action, and explores with a little noise."""
-    pieces = _pieces(actions, means, [part.width for part in actions.parts.values()])
-    log_std = np.float32(math.log(EXPLORING_STD))
+    pieces = pieces_of(actions, means, [part.width for part in actions.parts.values()])
     leaves = {path: Gaussian(mean.reshape(-1, *part.shape), log_std, -1.0, 1.0) for path, part, mean in pieces}
-    return _joined(actions, leaves)
+    return joined(actions, leaves)
 
 
-def uniform(actions: Actions, batch: int) -> Distribution:
-    """Every action equally likely."""
+def uniform(actions: Actions, batch: int, bins: int = 0) -> Distribution:
+    """Every action equally likely. With `bins`, a continuous entry takes one of that many values."""
     leaves = {
         path: Categorical(by_entry(part, jnp.zeros((batch, part.width), jnp.float32), -jnp.inf))
         if isinstance(part, Choice)
+        else Branch(jnp.zeros((batch, *part.shape, bins), jnp.float32), True, 1.0)
+        if bins
         else Uniform(jnp.zeros((batch, *part.shape), jnp.float32))
         for path, part in actions.parts.items()
     }
-    return _joined(actions, leaves)
+    return joined(actions, leaves)
 
 
-def _pieces(actions: Actions, outputs: Array, widths: list[int]) -> Iterator[tuple[Path, Any, Array]]:
+def pieces_of(actions: Actions, outputs: Array, widths: list[int]) -> Iterator[tuple[Path, Any, Array]]:
     return zip(actions.parts, actions.parts.values(), jnp.split(outputs, np.cumsum(widths)[:-1], axis=1), strict=True)
 
 
@@ -136,5 +138,5 @@ def _halves(part: Interval, output: Array) -> list[Array]:
     return [half.reshape(-1, *part.shape) for half in jnp.split(output, 2, axis=1)]
 
 
-def _joined(actions: Actions, leaves: dict[Path, Any]) -> Distribution:
+def joined(actions: Actions, leaves: dict[Path, Any]) -> Distribution:
     return Joint(actions.nest(leaves.__getitem__)) if actions.nested else leaves[()]

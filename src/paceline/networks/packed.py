@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
 from paceline.errors import PacelineError
 from paceline.maths.distributions import restrict
 from paceline.networks.features import Features
+from paceline.networks.layers import NoisyMLP
 from paceline.networks.torso import Layered
 
 # Copying an array this large out of the vector, and its gradient back in, costs more than a loop of its own.
@@ -33,6 +35,7 @@ class Packed:
     vector: Any
     large: dict[str, Any]
     packing: Packing = field(metadata={"static": True})
+    noise: Any = None  # For its noisy layers.
 
     @classmethod
     def of(cls, module: Any) -> Self:
@@ -64,7 +67,20 @@ class Packed:
     @property
     def module(self) -> Any:
         weights = jax.tree.unflatten(self.packing.structure, self.named().values())
-        return eqx.combine(weights, self.outline)
+        module = eqx.combine(weights, self.outline)
+        if self.noise is None:
+            return module
+        pieces = jnp.split(self.noise, np.cumsum([each.noise_size for each in _noisy(module)])[:-1], axis=1)
+        return eqx.tree_at(
+            lambda whole: [each.noise for each in _noisy(whole)], module, pieces, is_leaf=lambda x: x is None
+        )
+
+    @property
+    def noise_size(self) -> int:
+        return sum(each.noise_size for each in _noisy(self.outline))
+
+    def with_noise(self, noise: Float[Array, "#batch noise"]) -> "Packed":
+        return replace(self, noise=noise)
 
     @property
     def outline(self) -> Any:
@@ -108,8 +124,20 @@ class Packed:
         """`others` is the carry of a network with memory, which then gives its next carry too."""
         if (torso := self.torso) is None or torso.core is None:
             return self.head(self.embed(features), *others)
-        vector, carry = torso.remember(torso.encode(Features.of(features)), *others)
-        return self.head(with_vector(features, vector)), carry
+        latent, carry = self.latent(features, *others)
+        return self.head(latent), carry
+
+    def latent(self, features: Any, carry: Any) -> tuple[Any, Any]:
+        """What the head reads, and the next carry, which is None with no memory."""
+        if carry is None:
+            return self.embed(features), None
+        vector, carry = self.torso.remember(self.torso.encode(Features.of(features)), carry)
+        return with_vector(features, vector), carry
+
+
+def _noisy(module: Any) -> list[NoisyMLP]:
+    nodes = jax.tree.leaves(module, is_leaf=lambda node: isinstance(node, NoisyMLP))
+    return [node for node in nodes if isinstance(node, NoisyMLP)]
 
 
 def with_vector(features: Any, vector: Any) -> Any:

@@ -16,7 +16,7 @@ from paceline.data.layout import Tree, branch
 from paceline.data.spaces import Spaces
 from paceline.errors import PacelineError
 from paceline.maths import Greedy
-from paceline.maths.distributions import Noise, PerRow
+from paceline.maths.distributions import Branch, Noise, PerRow
 from paceline.networks.mlp import MLP
 
 Vector = Float[Array, "batch feature"]
@@ -32,10 +32,7 @@ class QNetwork(eqx.Module):
     spaces: Spaces = eqx.field(static=True)
 
     def __init__(self, architecture: Any, spaces: Spaces, inputs: int, rng: np.random.Generator) -> None:
-        count = math.prod(_counts(spaces.actions))
-        if count > MOST_COMBINATIONS and not isinstance(spaces.action, Discrete):
-            raise PacelineError(f"The actions {spaces.action} have over {MOST_COMBINATIONS:,} combinations. Use PPO.")
-        self.mlp = architecture.mlp(inputs, count + (architecture.head == "dueling"), rng)
+        self.mlp = architecture.mlp(inputs, combinations(spaces) + (architecture.head == "dueling"), rng)
         self.architecture, self.spaces = architecture, spaces
 
     def __call__(self, vector: Vector) -> "Greedy | Combined":
@@ -44,24 +41,35 @@ class QNetwork(eqx.Module):
             # Wang et al., 2016, eq. 9. Unlike the paper, the two streams share every hidden layer.
             value, advantages = values[:, :1], values[:, 1:]
             values = value + advantages - advantages.mean(1, keepdims=True)
-        return Greedy(values) if isinstance(self.spaces.action, Discrete) else Combined(values, self.spaces.actions)
+        return greedy(values, self.spaces)
 
 
 class Combined(NamedTuple):
-    """Always the combination of highest value. The last entry varies fastest."""
+    """The combination of highest value, or with a `temperature` one drawn by value. The last entry varies fastest."""
 
     values: Float[Array, "batch combination"]
     actions: Actions
+    temperature: Any = None
 
     @property
     def noise_size(self) -> int:
-        return 0
+        return self._branch.noise_size
 
     def sample(self, noise: Noise) -> Tree:
-        return self.mode()
+        return self._action(self._branch.sample(noise))
 
     def mode(self) -> Tree:
-        entries = iter(jnp.asarray(self._table())[Greedy(self.values).mode()].T)
+        return self._action(self._branch.mode())
+
+    def softened(self, temperature: Any) -> "Combined":
+        return self._replace(temperature=temperature)
+
+    @property
+    def _branch(self) -> Branch:
+        return Branch(self.values, False, self.temperature)
+
+    def _action(self, index: Array) -> Tree:
+        entries = iter(jnp.asarray(self._table())[index].T)
         parts = {
             path: jnp.stack([next(entries) for _ in part.counts.flat], 1).reshape(-1, *part.shape)  # type: ignore[union-attr]
             for path, part in self.actions.parts.items()
@@ -69,10 +77,10 @@ class Combined(NamedTuple):
         return self.actions.nest(parts.__getitem__)
 
     def log_prob_taken(self, action: Tree) -> PerRow:
-        return Greedy(self.values).log_prob_taken(self._index(action))
+        return self._branch.log_prob_taken(index_of(self.actions, action))
 
     def value_of(self, action: Tree) -> PerRow:
-        return Greedy(self.values).value_of(self._index(action))
+        return self._branch.values_of(index_of(self.actions, action))
 
     def masked(self, allowed: Tree) -> "Combined":
         parts = [branch(allowed, path) for path in self.actions.parts]
@@ -84,9 +92,6 @@ class Combined(NamedTuple):
 
     def _table(self) -> np.ndarray:
         return np.array(list(itertools.product(*map(range, _counts(self.actions)))), np.int32)
-
-    def _index(self, action: Tree) -> Array:
-        return jnp.ravel_multi_index(tuple(side_by_side(action).T), tuple(_counts(self.actions)), mode="clip")
 
 
 class Critics(eqx.Module):
@@ -103,6 +108,23 @@ class Critics(eqx.Module):
         """Of the first `count`, or of all."""
         inputs = jnp.concatenate([vector, encoded(self.spaces.actions, action)], axis=1)
         return jnp.stack([member(inputs)[:, 0] for member in self.members[:count]])
+
+
+def combinations(spaces: Spaces) -> int:
+    if (count := math.prod(_counts(spaces.actions))) > MOST_COMBINATIONS and not isinstance(spaces.action, Discrete):
+        raise PacelineError(
+            f"The actions {spaces.action} have over {MOST_COMBINATIONS:,} combinations. Use BDQ or PPO."
+        )
+    return count
+
+
+def greedy(values: Float[Array, "batch combination"], spaces: Spaces) -> Greedy | Combined:
+    return Greedy(values) if isinstance(spaces.action, Discrete) else Combined(values, spaces.actions)
+
+
+def index_of(actions: Actions, action: Tree) -> Array:
+    """Among the combinations."""
+    return jnp.ravel_multi_index(tuple(side_by_side(action).T), tuple(_counts(actions)), mode="clip")
 
 
 def encoded(actions: Actions, action: Tree) -> Float[Array, "batch width"]:

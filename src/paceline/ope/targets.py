@@ -1,6 +1,7 @@
 """What the target policy would do at each logged step."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -44,9 +45,11 @@ def is_deterministic(policy: Policy, explore: bool) -> bool:
 def ask_policy(policy: Policy, block: Block, explore: bool, for_model: bool, seed: int) -> Asked:
     """With memory, each step's output follows from the logged episode up to it."""
     spaces, count = policy.spaces, len(block.reward)
+    if explore:
+        policy.require_chances()
     if block.mask is not None and not spaces.view.masks:
         spaces = spaces.sensing(mask="info")  # As `act` obeys a mask that it is given.
-        policy = Policy(spaces, policy.network, policy.normalizer, policy.epsilon)
+        policy = replace(policy, spaces=spaces)
     views = logged_views(spaces, block, stacked=True)[step_slots(block)]
     unit, first = spaces.actions.to_unit(block.action), block.t == 0
     size = int(np.clip(2 ** np.ceil(np.log2(2**20 / views.itemsize / views[0].size)), 64, 4_096))

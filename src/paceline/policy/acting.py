@@ -5,14 +5,13 @@ from functools import lru_cache
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from paceline.data.layout import Tree
 from paceline.data.recorder import Lanes
 from paceline.maths.compiling import Size, jit, size_of
 from paceline.maths.masks import where_lanes
-from paceline.maths.random import as_key, key_bits, noise
+from paceline.maths.random import key_bits
 from paceline.networks.torso import Carry
 from paceline.policy.policy import Policy
 
@@ -26,7 +25,7 @@ class PolicyActor:
 
     def _lay_out(self, policy: Policy, streams: list[int]) -> None:
         self.lanes = lanes = len(streams)
-        self.carry = policy.initial_carry(lanes)
+        self.carry = policy.first_state(lanes)
         self._starting, self._ones = np.ones(lanes, bool), np.ones(lanes, np.uint64)
         self.set_policy(policy)
         self.seed(streams)
@@ -80,14 +79,6 @@ class PolicyActor:
         self.carry = jax.tree.unflatten(jax.tree.structure(self.carry), carry)
 
 
-def choose(policy: Policy, distribution: Any, keys: Any, explore: bool, log_probs: bool) -> tuple[Tree, Any]:
-    """Each lane's unit action, drawn with its own key, and if asked its log-probability."""
-    if not explore:
-        return distribution.mode(), jnp.zeros(len(keys), jnp.float32) if log_probs else None
-    action = distribution.sample(jax.vmap(lambda bits: noise(as_key(bits), (distribution.noise_size,)))(keys))
-    return action, policy.log_prob(distribution, action) if log_probs else None
-
-
 def forget_compiled() -> None:
     _compiled.cache_clear()
 
@@ -99,13 +90,10 @@ def _compiled(structure: Any, explore: bool, log_probs: bool, size: Size) -> Cal
     def act(leaves: list[Any], observation: Tree, keys: Any, memory: Any) -> tuple[Tree, Any, Carry]:
         policy: Policy = jax.tree.unflatten(structure, leaves)
         if memory is None:
-            distribution, carry = policy.step(observation, None)
-        else:
-            before, starting, acting = memory
-            distribution, carry = policy.step(
-                observation, where_lanes(starting, policy.initial_carry(len(keys)), before)
-            )
-            carry = where_lanes(acting, carry, before)
-        return *choose(policy, distribution, keys, explore, log_probs), carry
+            return policy.act(observation, None, keys, explore, log_probs)
+        before, starting, acting = memory
+        state = where_lanes(starting, policy.first_state(len(keys)), before)
+        action, log_prob, state = policy.act(observation, state, keys, explore, log_probs)
+        return action, log_prob, where_lanes(acting, state, before)
 
     return jit(act, size)

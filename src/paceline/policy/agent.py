@@ -85,6 +85,7 @@ class Agent:
 
     def log_prob(self, observations: Any, actions: Any, action_masks: Any = None, *, rewards: Any = None) -> np.ndarray:
         """How likely each action is when exploring. A policy with memory takes them as one episode from its start."""
+        self.policy.require_chances()
         spaces, count = self.policy.spaces, len(actions)
         for name, values in {"observation": observations, MASK: action_masks, "reward": rewards}.items():
             if values is not None and len(values) != count:

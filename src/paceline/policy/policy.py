@@ -1,7 +1,8 @@
 """A policy: pure functions from views to unit actions."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,16 +14,26 @@ from paceline.data.layout import Tree
 from paceline.data.preprocess import ClipRewards
 from paceline.data.spaces import Spaces
 from paceline.data.trajectory import Trajectory
+from paceline.errors import PacelineError, name_of
 from paceline.maths import Distribution, Mixture, Moments
 from paceline.maths.compiling import split_rows
 from paceline.maths.distributions import restrict
 from paceline.maths.masks import where_lanes
+from paceline.maths.random import as_key
+from paceline.maths.random import noise as uniform_noise
 from paceline.networks.actors import uniform
 from paceline.networks.features import Features, Inputs
+from paceline.networks.heads import VALUE_HEADS
 from paceline.networks.packed import Packed, with_vector
 from paceline.networks.torso import Carry, Layered, flatten, for_lanes, over_rows
+from paceline.policy.exploration import Exploration
 
 _ROWS_AT_ONCE = 16
+
+
+class Exploring(NamedTuple):
+    carry: Carry
+    noise: Any
 
 
 @jax.tree_util.register_dataclass
@@ -38,6 +49,8 @@ class Policy:
     network: Packed
     normalizer: Moments | None = None
     epsilon: Any = None  # When exploring, the chance of a uniformly random action.
+    exploration: Exploration | None = field(default=None, metadata={"static": True})
+    spread: Any = None  # How widely that explores.
 
     @classmethod
     def of(cls, spaces: Spaces, network: Any, *, normalize: bool = False, epsilon: Any = None) -> Self:
@@ -54,6 +67,21 @@ class Policy:
     def remembers(self) -> bool:
         """Whether it has one of the memory cores, which learning can unroll."""
         return isinstance(outline := self.network.outline, Layered) and outline.torso.core is not None
+
+    @property
+    def architecture(self) -> Any:
+        """None for a network of the user's own."""
+        return getattr(self.network.outline, "architecture", None)
+
+    @property
+    def values_actions(self) -> bool:
+        return getattr(self.architecture, "head", None) in VALUE_HEADS
+
+    @property
+    def bins(self) -> int:
+        """Of its continuous actions, if it has any and they are not truly so."""
+        continuous = any(isinstance(part, Interval) for part in self.spaces.actions.parts.values())
+        return getattr(self.architecture, "bins", 0) * continuous
 
     @property
     def latent_width(self) -> int:
@@ -87,11 +115,47 @@ class Policy:
         """The distribution that the policy explores with, and its next carry."""
         features = self.features(view)
         distribution, carry = (self.network(features), None) if carry is None else self.network(features, carry)
-        if self.epsilon is not None:
-            vector, _, allowed = Features.of(features)
-            random = restrict(uniform(self.spaces.actions, len(vector)), allowed)
-            distribution = Mixture(distribution, random, self.epsilon)
-        return distribution, carry
+        if self.exploration:
+            distribution = self.exploration.widened(self, distribution, features)
+        return self._with_epsilon(distribution, features), carry
+
+    def random(self, features: Any) -> Distribution:
+        vector, _, allowed = Features.of(features)
+        return restrict(uniform(self.spaces.actions, len(vector), self.bins), allowed)
+
+    def first_state(self, lanes: int) -> Any:
+        """All that each lane carries through an episode: the network's carry, and beside it any exploration's."""
+        noise = self.exploration and self.exploration.first_state(self, lanes)
+        return self.initial_carry(lanes) if noise is None else Exploring(self.initial_carry(lanes), noise)
+
+    def act(self, view: Tree, state: Any, keys: Any, explore: bool, log_probs: bool) -> tuple[Tree, Any, Any]:
+        """Each lane's unit action, drawn with its own key; if asked, its log-probability; and the next state."""
+        carry, noise = state if isinstance(state, Exploring) else (state, None)
+        if explore and self.exploration:
+            latent, carry = self.network.latent(self.features(view), carry)
+            distribution, following = self.exploration.perturbed(self, latent, noise, keys)
+            action = _drawn(distribution := self._with_epsilon(distribution, latent), keys)
+            action, noise = self.spaces.actions.clipped(action), following(action)
+        else:
+            distribution, carry = self.step(view, carry)
+            action = _drawn(distribution, keys) if explore else distribution.mode()
+        log_prob = (
+            (self.log_prob(distribution, action) if explore else jnp.zeros(len(keys), jnp.float32))
+            if log_probs
+            else None
+        )
+        return action, log_prob, carry if noise is None else Exploring(carry, noise)
+
+    def require_chances(self) -> None:
+        """Before asking how likely it is to take a given action."""
+        if self.bins or (self.exploration and self.exploration.HIDDEN):
+            why = "puts continuous actions in bins" if self.bins else f"explores by {name_of(self.exploration)}"
+            raise PacelineError(
+                f"This policy {why}, so an action has no known probability under it. Score it greedily."
+            )
+
+    def _with_epsilon(self, distribution: Distribution, features: Any) -> Distribution:
+        return distribution if self.epsilon is None else Mixture(distribution, self.random(features), self.epsilon)
 
     def latents(self, network: Packed, rows: Trajectory, anew: Any = None) -> tuple[Any, Any]:
         """What the head of `network` reads at each row's observation, and at its next one, as `[time, lane, ...]`.
@@ -134,16 +198,30 @@ class Policy:
         """Of a unit action, as a density in the environment's own units."""
         parts = self.spaces.actions.parts.values()
         stretch = sum(float(np.log(part.radius).sum()) for part in parts if isinstance(part, Interval))
-        return distribution.log_prob_taken(action) - stretch
+        return distribution.log_prob_taken(action) - (np.nan if self.bins else stretch)
 
     def weights(self) -> dict[str, np.ndarray]:
         """A copy of every array, by name."""
         arrays = {f"network.{name}": array for name, array in self.network.named().items()}
         if self.normalizer is not None:
             arrays |= {f"normalizer.{name}": array for name, array in self.normalizer._asdict().items()}
-        if self.epsilon is not None:
-            arrays["epsilon"] = self.epsilon
+        arrays |= {
+            name: array for name, array in {"epsilon": self.epsilon, "spread": self.spread}.items() if array is not None
+        }
         return {name: np.array(array) for name, array in arrays.items()}
+
+
+def with_policies(state: Any, change: Callable[[Policy], Policy]) -> Any:
+    """An algorithm's state, wherever in it the policy is."""
+
+    def is_policy(node: Any) -> bool:
+        return isinstance(node, Policy)
+
+    return jax.tree.map(lambda node: change(node) if is_policy(node) else node, state, is_leaf=is_policy)
+
+
+def _drawn(distribution: Any, keys: Any) -> Tree:
+    return distribution.sample(jax.vmap(lambda bits: uniform_noise(as_key(bits), (distribution.noise_size,)))(keys))
 
 
 def _reusing(network: Packed, now: Features, vectors: Array, later: Features) -> Array:

@@ -19,6 +19,7 @@ from paceline.files.remote import fetched
 from paceline.maths import Moments
 from paceline.networks.heads import Architecture
 from paceline.networks.packed import Packed
+from paceline.policy.exploration import Exploration
 from paceline.policy.policy import Policy
 from paceline.settings import checked
 
@@ -27,7 +28,9 @@ def describe(policy: Policy) -> dict[str, Any]:
     module = policy.network.module
     architecture = getattr(module, "architecture", None)
     network = architecture.to_json() if isinstance(architecture, Architecture) else {"custom": name_of(module)}
-    return {"spaces": policy.spaces.to_json(), "network": network}
+    return {"spaces": policy.spaces.to_json(), "network": network} | (
+        {"exploration": str(policy.exploration)} if policy.exploration else {}
+    )
 
 
 def write_policies(policies: Mapping[Path, tuple[Policy, dict[str, Any]]]) -> None:
@@ -61,6 +64,8 @@ def build_policy(path: Any, header: dict[str, Any], arrays: Arrays, own: dict[st
     spaces = _spaces(path, header["spaces"], checked("preprocess", preprocess, Preprocess))
     module = _module(path, header["network"], spaces, own)
     blank = Policy.of(spaces, module, normalize="normalizer.mean" in arrays, epsilon=arrays.get("epsilon"))
+    exploration = checked("exploration", header.get("exploration"), Exploration | None)
+    blank = replace(blank, exploration=exploration, spread=arrays.get("spread"))
     stored, wanted = ({name: array.shape for name, array in each.items()} for each in (arrays, blank.weights()))
     if different := [name for name in stored | wanted if stored.get(name) != wanted.get(name)]:
         name = different[0]

@@ -20,6 +20,7 @@ from paceline.data.spaces import Spaces
 from paceline.data.trajectory import LEAST_ERROR, Trajectory
 from paceline.errors import PacelineError
 from paceline.maths.random import noise
+from paceline.replay.hindsight import Hindsight
 from paceline.replay.priorities import SumTree
 
 # A row's slot and flags share one integer: each array costs time at every call.
@@ -51,9 +52,10 @@ class Replay(NamedTuple):
     marks: Any
     cursors: Any  # For each lane: the next row to write, the rows held, and the newest slot.
     priorities: Priorities | None
-    age: Any  # With stacks or memory: the steps of each row's episode before it.
+    age: Any  # With stacks, memory or hindsight: the steps of each row's episode before it.
     carry: Any  # Before each row, if it is stored.
     reach: Reach
+    hindsight: Hindsight | None = None
 
     @classmethod
     def start(
@@ -66,6 +68,7 @@ class Replay(NamedTuple):
         carry: Tree = None,
         *,
         joint: bool = False,
+        hindsight: Hindsight | None = None,
     ) -> Self:
         """`burn_in` is set for a policy with memory. `carry` is one agent's, if rows are to keep theirs.
 
@@ -82,12 +85,12 @@ class Replay(NamedTuple):
             )
             status, state = np.zeros((1, size), np.int32), np.zeros((1, width), np.float32)
             observation = {"agents": views, "status": status, "state": state}
-        age = None if reach == Reach() else np.zeros(1, np.int32)
+        age = None if reach == Reach() and not hindsight else np.zeros(1, np.int32)
         columns = (observation, action, np.zeros(1, np.float32), np.zeros(1, np.int32), age, carry)
         _require_memory(capacity, sum(leaf.nbytes for leaf in jax.tree.leaves(columns)))
         *stores, age, carry = jax.tree.map(lambda leaf: np.zeros(shape + leaf.shape[1:], leaf.dtype), columns)
         priorities = Priorities(SumTree.start(shape[0] * lanes), np.ones((), np.float32)) if prioritized else None
-        return cls(*stores, np.zeros((3, lanes), np.int32), priorities, age, carry, reach)  # type: ignore[call-arg]
+        return cls(*stores, np.zeros((3, lanes), np.int32), priorities, age, carry, reach, hindsight)  # type: ignore[call-arg]
 
     def widened(self, lanes: int) -> "Replay":
         """With empty lanes added, to make that many."""
@@ -147,12 +150,12 @@ class Replay(NamedTuple):
         else:
             first, age, back = self.age[rows, lane] == 0, self.age[row, lane], np.arange(lead, 0, -1)[:, None]
             carry = _take(self.carry, (row - jnp.minimum(age, lead))[None] % size, lane)
-            burn_in = (self._views((row - jnp.minimum(age, back)) % size, lane, 0), back <= age) if lead else None
+            burn_in = (self.views((row - jnp.minimum(age, back)) % size, lane, 0), back <= age) if lead else None
         trajectory = Trajectory(
-            self._views(rows, lane, 0),
+            self.views(rows, lane, 0),
             _take(self.action, rows, lane),
             self.reward[rows, lane],
-            self._views(rows, lane, 1),
+            self.views(rows, lane, 1),
             first,
             (marks & _TERMINATED) > 0,
             (marks & _TRUNCATED) > 0,
@@ -161,6 +164,8 @@ class Replay(NamedTuple):
             carry,
             burn_in,
         )
+        if self.hindsight:
+            trajectory = self.hindsight.relabelled(self, trajectory, row, lane, jax.random.fold_in(key, 1))
         return trajectory, row * lanes + lane
 
     def prioritize(
@@ -173,7 +178,7 @@ class Replay(NamedTuple):
         tree, largest = self.priorities
         return self._replace(priorities=Priorities(tree.set(index, mass), jnp.maximum(largest, mass.max())))
 
-    def _views(self, rows: Array, lane: Array, later: int) -> Tree:
+    def views(self, rows: Array, lane: Array, later: int) -> Tree:
         """Each row's view, or if `later` is 1 its next one."""
         size = len(self.marks)
         views = _take(self.observation, (self.marks[rows, lane] // _SLOT + later) % size, lane)
@@ -228,6 +233,7 @@ class Replay(NamedTuple):
             put(self.age, cursor, age),
             put(self.carry, cursor, row.carry),
             self.reach,
+            self.hindsight,
         )
 
 

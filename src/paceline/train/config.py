@@ -58,7 +58,7 @@ class RunConfig:
 
     @property
     def collects(self) -> bool:
-        return self.feed is None or self.feed.env_share > 0
+        return self.feed is None or self.feed.collects
 
     @property
     def senses(self) -> Senses | None:

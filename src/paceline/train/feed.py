@@ -24,6 +24,11 @@ class Feed:
     shares: list[float]
     env_share: float
     stored: list[dict[str, Any]]
+    demonstrates: bool = False  # The logs are a stream of their own, beside fresh steps.
+
+    @property
+    def collects(self) -> bool:
+        return self.demonstrates or self.env_share > 0
 
     def rows(self, batch: int) -> list[int]:
         """Of each batch, for each dataset. The rest are the environment's."""

@@ -27,7 +27,13 @@ def checked_inputs(
             raise PacelineError(f"{name_of(each)} learns from logs. Pass data= (--data), or a policy to tune as init=.")
     met = evaluation.source(None, algorithm.needs.senses) if evaluation and data is not None and not source else source
     feed = None if data is None else read_feed(data, met, init)
-    if source is None and (feed is None or feed.env_share):
+    if feed and algorithm.needs.demonstrations:
+        if feed.env_share:
+            raise PacelineError(
+                f"{name_of(algorithm)}'s data are its demonstrations, and it always collects. Leave env out of them."
+            )
+        feed = replace(feed, demonstrates=True)
+    if source is None and (feed is None or feed.collects):
         raise PacelineError("An environment is needed to collect from. Pass one, or learn from logs alone with data=.")
     if evaluation is None:
         return feed, None

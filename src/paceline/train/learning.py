@@ -10,18 +10,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from paceline.algorithms.registry import runs_own_code
+from paceline.data.preprocess import Normalize
 from paceline.data.recorder import row_dtype
 from paceline.data.seeds import stream
 from paceline.data.spaces import Spaces
 from paceline.data.stats import FrozenDict
 from paceline.data.team import team_trajectory
 from paceline.data.trajectory import Trajectory, arrange, to_trajectory
+from paceline.envs.goals import Judge
+from paceline.envs.source import EnvSource
 from paceline.errors import PacelineError, name_of
 from paceline.maths.compiling import Size, size_of
 from paceline.policy.acting import PolicyActor, forget_compiled
 from paceline.policy.agent import Agent
 from paceline.policy.policy import Policy
 from paceline.policy.storage import describe
+from paceline.replay.hindsight import Hindsight
 from paceline.replay.logged import Window
 from paceline.train.engine import Engine, forget_steps
 from paceline.train.feed import Feed
@@ -50,11 +54,17 @@ class Learning:
         resuming: bool = False,
         engine: Callable[[Any, Size], Any] = Engine,
         lagging: bool = False,
+        source: EnvSource | None = None,
     ) -> None:
         """A lane has a row at about one step in `turns`. With no lanes, it learns from its `feed` alone.
 
         If it is `lagging`, an older policy may have acted, and a round may have only some of the lanes.
+        Hindsight replay asks `source` about goals.
         """
+        if algorithm.needs.demonstrations and not feed:
+            raise PacelineError(
+                f"{name_of(algorithm)} learns from an expert's episodes. Pass them to a Trainer as data= (--data)."
+            )
         self.algorithm, self._time = algorithm, -(-algorithm.needs.rollout // turns)
         self.spaces, self.needs = spaces, algorithm.needs
         self.round_steps = self.needs.rollout * lanes
@@ -72,7 +82,14 @@ class Learning:
         self._lay_out(lanes)
         # Random actions would be worse than those of a policy that has learned already.
         self.random_steps = self.needs.replayed.warmup if self.needs.replayed and lanes and init is None else 0
-        learned = begin(algorithm, spaces, lanes, seed, with_logs=feed is not None)
+        learned = begin(
+            algorithm,
+            spaces,
+            lanes,
+            seed,
+            with_logs=feed is not None,
+            hindsight=_hindsight(algorithm, spaces, source, feed),
+        )
         state, blank = learned.algorithm, algorithm.policy(learned.algorithm)
         if init is not None:
             state = starting_from(init, state, blank, name_of(algorithm))
@@ -179,7 +196,7 @@ class Learning:
         if (wanted := self.needs.replayed) is None:
             return 1
         made, due = (math.floor(max(at - wanted.warmup, 0) * wanted.updates_per_step + 1e-9) for at in (before, after))
-        return due - made
+        return due - made + wanted.pretraining * (before == 0 < after)
 
     def learn_more(self) -> None:
         if self._no_rows is None and self.lanes and not self._lagging:
@@ -209,7 +226,7 @@ class Learning:
     def _call(self, fresh: Trajectory | None, steps: int, lanes: np.ndarray | None = None) -> None:
         asked, logs = min(self.owed, MOST_UPDATES_A_CALL), [window.at(self.updates) for window in self._windows]
         policy_leaves, figures, updates = self._engine.learn(steps, asked, fresh, lanes, logs)
-        self.owed -= asked - updates  # Replay's shards may all be empty.
+        self.owed -= asked - updates  # From shards, updates are made in whole calls.
         ((names, vector),) = figures.items()
         _require_finite(names, row := np.asarray(vector).tolist(), steps)
         self._count(names, row, updates)
@@ -280,18 +297,37 @@ class Learning:
 
 
 def _windows(feed: Feed, algorithm: Any, spaces: Spaces, policy: Policy, seed: int) -> list[Window]:
-    if (wanted := algorithm.needs.replayed) is None:
+    shown = algorithm.needs.demonstrations
+    if (wanted := shown or algorithm.needs.replayed) is None:
         raise PacelineError(
             f"{name_of(algorithm)} learns only from its own fresh steps, so it cannot use data. "
             "Train BC on the data, and start from that with init=."
         )
-    if wanted.prioritized or algorithm.needs.scale_rewards is not None:
+    if not shown and (wanted.prioritized or algorithm.needs.scale_rewards is not None):
         raise PacelineError("Logs are drawn evenly, with their own rewards. Leave out prioritized, and any scaling.")
     burn_in, parts = (
         wanted.burn_in if policy.remembers else None,
         zip(feed.datasets, feed.rows(wanted.batch), strict=True),
     )
     return [Window(own, spaces, wanted, rows, burn_in, stream(seed, "logs", n)) for n, (own, rows) in enumerate(parts)]
+
+
+def _hindsight(algorithm: Any, spaces: Spaces, source: EnvSource | None, feed: Feed | None) -> Hindsight | None:
+    if not (her := algorithm.needs.replayed and algorithm.needs.replayed.hindsight):
+        return None
+    if source is None or feed:
+        raise PacelineError("HER asks one agent's environment about goals. Use it with Trainer, with no data or game.")
+    senses = spaces.senses
+    if (
+        getattr(algorithm, "memory", None)
+        or senses.previous_reward
+        or any(not isinstance(x, Normalize) for x in senses.preprocess)
+    ):
+        raise PacelineError(
+            "HER cannot change the goal that a memory, a previous reward or a preprocessor has seen. "
+            "Leave those out; normalize is fine."
+        )
+    return Hindsight(her.share, her.strategy, Judge(source, spaces))
 
 
 def warming_up(policy: Policy, warm: Any) -> Policy:

@@ -3,7 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
-from paceline.algorithms.registry import algorithm_class
+from paceline.algorithms.registry import algorithm_class, plain_name
 from paceline.envs.compiled import GYMNAX
 from paceline.envs.source import ATARI_IDS
 from paceline.errors import PacelineError, suggest
@@ -40,6 +40,14 @@ _SPREAD = _preset(
 )
 
 
+_CARTPOLE_Q = {"learning_rate": Linear(1e-3, 1e-4, 100_000), "target_sync_updates": 100}
+_CARTPOLE_EPSILON = _CARTPOLE_Q | {"epsilon": Linear(1.0, 0.04, 10_000)}
+_CARTPOLE_SUPPORT = {"v_min": 0, "v_max": 100}
+_PENDULUM = {"hidden": (64, 64), "learning_rate": 2e-3, "gamma": 0.98, "tau": 0.02, "warmup": 200, "capacity": 100_000}
+_CARTPOLE_PPO = {"rollout": 32, "minibatch": 256, "epochs": 20, "gamma": 0.98, "gae_lambda": 0.8}
+_CARTPOLE_PPO |= {"learning_rate": Linear(1e-3, 1e-4, 100_000)}  # type: ignore[dict-item]
+
+
 def _self_play(steps: int, **settings: Any) -> Preset:
     usual = {"rollout": 32, "epochs": 4, "minibatch": 256, "hidden": (128, 128), "activation": "relu"}
     usual |= {"entropy_weight": 0.2, "normalize_observations": False, "learning_rate": Linear(1e-3, 1e-4, steps)}
@@ -50,16 +58,8 @@ SELF_PLAY = _self_play(1_000_000, normalize_observations=True)  # For PPO on a g
 
 PRESETS: dict[str, dict[str, Preset]] = {
     "ppo": {
-        "CartPole": _preset(
-            100_000,
-            8,
-            rollout=32,
-            minibatch=256,
-            epochs=20,
-            gamma=0.98,
-            gae_lambda=0.8,
-            learning_rate=Linear(1e-3, 1e-4, 100_000),
-        ),
+        "CartPole": _preset(100_000, 8, **_CARTPOLE_PPO),
+        "paceline/Chain": _preset(200_000, 8, rollout=64, epochs=4, curiosity="RND()"),
         "Acrobot": _preset(200_000, 16, rollout=128, epochs=4, gae_lambda=0.94),
         "MountainCar": _preset(1_000_000, 16, rollout=16, epochs=4, gae_lambda=0.98),
         "MountainCarContinuous": _preset(200_000, 8, rollout=256, gamma=0.999, initial_std=2.0, entropy_weight=0.01),
@@ -90,17 +90,42 @@ PRESETS: dict[str, dict[str, Preset]] = {
             learning_rate=Linear(2.5e-4, 0, 10_000_000),
         ),
     },
+    "reinforce": {"CartPole": _preset(500_000, 8)},
+    "a2c": {"CartPole": _preset(500_000, 8, learning_rate=2e-3)},
+    **{name: {"CartPole": _preset(200_000, 8)} for name in ("npg", "trpo")},
+    "c51": {"CartPole": _preset(100_000, 4, **_CARTPOLE_EPSILON, **_CARTPOLE_SUPPORT)},
+    "rainbow": {"CartPole": _preset(100_000, 4, **_CARTPOLE_Q, **_CARTPOLE_SUPPORT)},
+    **{
+        name: {"CartPole": _preset(100_000, 4, **_CARTPOLE_EPSILON, hidden=(64, 64), atoms=16)}
+        for name in ("qrdqn", "iqn", "fqf")
+    },
+    "bdq": {"Pendulum": _preset(60_000, 4, learning_rate=1e-3, gamma=0.98, target_sync_updates=100)},
+    "pqn": {"CartPole": _preset(500_000, 16)},
+    "dqfd": {"CartPole": _preset(100_000, 4, **_CARTPOLE_Q)},
+    "gail": {"CartPole": _preset(200_000, 8, **_CARTPOLE_PPO)},
+    "psrl": {"paceline/Chain": _preset(50_000, 1, rollout=40)},
+    "discretesac": {"CartPole": _preset(100_000, 4, learning_rate=1e-3, tau=0.02, n_step=3, capacity=100_000)},
+    **{name: {"Pendulum": _preset(20_000, 1, **_PENDULUM)} for name in ("ddpg", "td3", "tqc")},
+    "redq": {"Pendulum": _preset(6_000, 1, **_PENDULUM, batch=64, updates_per_step=5, actor_every=5, critics=5)},
+    "crossq": {"Pendulum": _preset(20_000, 1, **_PENDULUM | {"tau": 0.01}, critic_hidden=(128, 128), batch=128)},
     "impala": {"CartPole": _preset(500_000, 16)},
     "appo": {"CartPole": _preset(300_000, 16, learning_rate=1e-3)},
     "apex": {"CartPole": _preset(500_000, 16, capacity=100_000, target_sync_updates=50, learning_rate=1e-3)},
     "mappo": {"mpe/simple_spread": _SPREAD},
     "dqn": {
-        "CartPole": _preset(
-            100_000,
-            4,
-            learning_rate=Linear(1e-3, 1e-4, 100_000),
-            epsilon=Linear(1.0, 0.04, 10_000),
+        "CartPole": _preset(100_000, 4, **_CARTPOLE_EPSILON),
+        "paceline/BitFlip": _preset(
+            200_000,
+            16,
+            her="HER()",
+            gamma=0.9,
+            n_step=1,
+            epsilon=0.1,
+            batch=128,
+            updates_per_step=0.125,
+            learning_rate=1e-3,
             target_sync_updates=100,
+            hidden=(256,),
         ),
         "Acrobot": _preset(100_000, 4, epsilon=Linear(1.0, 0.1, 12_000), batch=128),
         "MountainCar": _preset(
@@ -127,9 +152,7 @@ PRESETS: dict[str, dict[str, Preset]] = {
     },
     **{name: {"Pendulum": _preset(10_000, 10, **_OFFLINE_PENDULUM)} for name in ("iql", "td3bc", "cql")},
     "sac": {
-        "Pendulum": _preset(
-            20_000, 1, hidden=(64, 64), learning_rate=2e-3, gamma=0.98, tau=0.02, warmup=200, capacity=100_000
-        ),
+        "Pendulum": _preset(20_000, 1, **_PENDULUM),
         "LunarLanderContinuous": _preset(500_000, 1, learning_rate=7e-4, tau=0.01, warmup=10_000),
         "BipedalWalker": _preset(500_000, 1, **_WALKER_SAC),
         "BipedalWalkerHardcore": _preset(
@@ -145,7 +168,7 @@ PRESETS: dict[str, dict[str, Preset]] = {
 def find_preset(algorithm: str, env: str, *, self_play: bool = False) -> Preset | None:
     """Every version of a task has the same preset, gymnax's too, and so has every Atari game."""
     task = "Atari" if re.match(ATARI_IDS, env) else re.sub(r"[-_]v\d+$", "", env.removeprefix(GYMNAX))
-    name = algorithm.strip().lower()
+    name = plain_name(algorithm)
     return PRESETS.get(name, {}).get(task, SELF_PLAY if self_play and name == "ppo" else None)
 
 

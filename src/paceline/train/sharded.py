@@ -14,6 +14,7 @@ class ShardedEngine:
 
     def __init__(self, inner: Any, replay: ShardedReplay) -> None:
         self._inner, self._replay = inner, replay
+        self._left = 0  # Updates that wait for enough others to use up a call's draws.
 
     def hold(self, leaves: list[Any], structure: Any) -> None:
         learned = jax.tree.unflatten(structure, leaves)
@@ -30,11 +31,10 @@ class ShardedEngine:
         if fresh is not None:
             *self._latest, rows = self._inner.run(take_in, steps, 0, fresh, lanes)
             self._replay.add(jax.device_get(rows), lanes)
-        made, (policy, figures) = 0, self._latest
-        while made < updates and (drawn := self._replay.draw(steps)):
-            count = min(updates - made, DRAWS_A_CALL)
-            policy, more, errors = self._inner.run(learn_from_draws, steps, count, drawn[0])
-            self._replay.prioritize(drawn[1], errors, count)
-            figures, made = jax.tree.map(np.add, figures, more) if made else more, made + count
+        made, (policy, figures), (calls, self._left) = 0, self._latest, divmod(self._left + updates, DRAWS_A_CALL)
+        while made < calls * DRAWS_A_CALL and (drawn := self._replay.draw(steps)):
+            policy, more, errors = self._inner.run(learn_from_draws, steps, 0, drawn[0])
+            self._replay.prioritize(drawn[1], errors)
+            figures, made = jax.tree.map(np.add, figures, more) if made else more, made + DRAWS_A_CALL
         self._latest = [policy, figures]
         return policy, figures, made

@@ -46,6 +46,7 @@ class OnePolicy(Progress):
             resuming=bool(stored),
             engine=self.site.engine,
             lagging=self.site.lagging,
+            source=config.source,
         )
         self.open_evaluation()
         if self.evaluation and (own := self.evaluation_copies):

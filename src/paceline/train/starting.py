@@ -1,6 +1,5 @@
 """Starts an algorithm from a saved policy, or from what a dataset shows of its observations."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from os import PathLike
 from typing import Any
@@ -12,9 +11,10 @@ from paceline.data.logged import logged_views, step_slots
 from paceline.errors import PacelineError, name_of
 from paceline.formats.dataset import Dataset
 from paceline.maths.compiling import jit
+from paceline.networks.heads import VALUE_HEADS
 from paceline.networks.packed import Packed
 from paceline.policy.agent import Agent, load
-from paceline.policy.policy import Policy
+from paceline.policy.policy import Policy, with_policies
 from paceline.policy.storage import describe
 from paceline.settings import fields_of
 
@@ -33,7 +33,13 @@ def checked_init(init: Any, algorithm: Any) -> tuple[Agent, Any]:
     had |= {"masks": bool(senses.mask)}
     if architecture is not None:
         names = ("hidden", "activation", "encoder", "memory", "memory_size", "window", "network", "distribution")
-        had |= {name: getattr(architecture, name) for name in names} | {"dueling": architecture.head == "dueling"}
+        had |= {name: getattr(architecture, name) for name in names} | {
+            "dueling": architecture.head == "dueling" or architecture.dueling
+        }
+        had |= {"atoms": architecture.atoms} if architecture.head in VALUE_HEADS and architecture.atoms > 1 else {}
+        had |= dict(zip(("v_min", "v_max"), architecture.support, strict=False)) | (
+            {"bins": architecture.bins} if architecture.bins else {}
+        )
         had |= {"distribution": "squashed"} if architecture.head == "squashed" and name_of(algorithm) == "BC" else {}
     unset = [name for name, field in fields_of(algorithm).items() if getattr(algorithm, name) == field.default]
     taken = {name: had[name] for name in unset if name in had}
@@ -55,7 +61,7 @@ def starting_from(init: Policy, state: Any, blank: Policy, algorithm: str) -> An
         return node is blank.network
 
     state = jax.tree.map(lambda node: network if is_copy(node) else node, state, is_leaf=is_copy)
-    return _with_policies(state, lambda policy: replace(policy, normalizer=jax.device_get(init.normalizer)))
+    return with_policies(state, lambda policy: replace(policy, normalizer=jax.device_get(init.normalizer)))
 
 
 def having_read(state: Any, policy: Policy, datasets: list[Dataset]) -> Any:
@@ -69,11 +75,4 @@ def having_read(state: Any, policy: Policy, datasets: list[Dataset]) -> Any:
         for start in range(0, len(slots), size):
             rows = np.arange(start, start + size)
             policy = see(policy, spaces.view.layout.tree(views[slots.take(rows, mode="clip")]), rows < len(slots))
-    return _with_policies(state, lambda own: replace(own, normalizer=policy.normalizer))
-
-
-def _with_policies(state: Any, change: Callable[[Policy], Policy]) -> Any:
-    def is_policy(node: Any) -> bool:
-        return isinstance(node, Policy)
-
-    return jax.tree.map(lambda node: change(node) if is_policy(node) else node, state, is_leaf=is_policy)
+    return with_policies(state, lambda own: replace(own, normalizer=policy.normalizer))

@@ -100,7 +100,7 @@ class Trainer:
             None if env is None else EnvSource(env, env_kwargs, senses, with_state=any(each.state for each in needs))
         )
         feed, evaluation = checked_inputs(algorithm, source, data, init, evaluation)
-        collects = feed is None or feed.env_share > 0
+        collects = feed is None or feed.collects
         recording = Recording(record, folder.path if folder else None) if record else None
         recent = Keeping() if collects and evaluation and evaluation.estimates and evaluation.data is None else None
         usual = 1 if collects and all(each.replayed and not each.ladder for each in needs) else ON_POLICY_COPIES

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from paceline.algorithms.base import Algorithm, Losses
+from paceline.algorithms.base import Algorithm, Losses, Needs, Replayed
 from paceline.algorithms.teams import apart, together
 from paceline.data.seeds import stream
 from paceline.data.spaces import Spaces
@@ -19,9 +20,13 @@ from paceline.maths import value_at
 from paceline.maths.masks import where_lanes
 from paceline.maths.random import as_key, key_bits
 from paceline.maths.returns import RewardScale
-from paceline.policy.policy import Policy
+from paceline.networks.torso import flatten
+from paceline.policy.policy import Policy, with_policies
+from paceline.replay.hindsight import Hindsight
 from paceline.replay.logged import Logged
 from paceline.replay.ring import Replay
+
+_EXPLORING, _PARTS = 1 << 20, 2 << 20
 
 
 class Learned(NamedTuple):
@@ -32,9 +37,18 @@ class Learned(NamedTuple):
     reward_scale: RewardScale | None
     keys: Any  # For the algorithm and for replay. They count up by one at each update.
     carry: Any  # With memory: each lane's, as acting has it after the rows seen so far.
+    parts: tuple = ()  # The state of each reward part.
 
 
-def begin(algorithm: Algorithm, spaces: Spaces, lanes: int, seed: int, *, with_logs: bool = False) -> Learned:
+def begin(
+    algorithm: Algorithm,
+    spaces: Spaces,
+    lanes: int,
+    seed: int,
+    *,
+    with_logs: bool = False,
+    hindsight: Hindsight | None = None,
+) -> Learned:
     """With no `lanes`, nothing is collected."""
     keys = key_bits([stream(seed, purpose) for purpose in ("init", "update", "replay")])
     needs, replay = algorithm.needs, None
@@ -43,6 +57,14 @@ def begin(algorithm: Algorithm, spaces: Spaces, lanes: int, seed: int, *, with_l
     if needs.state and needs.replayed and not needs.joint:
         raise PacelineError("Replay keeps a game's state only in joint rows. Set Needs(joint=True) too.")
     state = algorithm.init(spaces, as_key(keys[0]))
+    if exploration := needs.exploration:
+        exploration.require_fit(algorithm.policy(state))
+        spread = np.array(exploration.first_spread(), np.float32)
+        state = with_policies(state, lambda own: replace(own, exploration=exploration, spread=spread))
+    if needs.rewards and (needs.joint or not lanes):
+        raise PacelineError("Curiosity is for single agents' fresh steps, not for logs alone or a team's joint rows.")
+    part_keys = key_bits([stream(seed, "reward part", number) for number in range(len(needs.rewards))])
+    parts = tuple(part.init(spaces, as_key(bits)) for part, bits in zip(needs.rewards, part_keys, strict=True))
     policy = algorithm.policy(state)
     own_carry = policy.initial_carry(lanes) if policy.remembers else None
     lanes //= spaces.team.size if needs.joint else 1
@@ -54,9 +76,11 @@ def begin(algorithm: Algorithm, spaces: Spaces, lanes: int, seed: int, *, with_l
         burn_in = wanted.burn_in if policy.remembers else None
         stored = policy.remembers and wanted.burn_in < getattr(policy.network.torso.core, "reach", math.inf)
         carry = policy.initial_carry(1) if stored and not with_logs else None
-        replay = Replay.start(spaces, lanes, wanted.capacity, wanted.prioritized, burn_in, carry, joint=needs.joint)
+        replay = Replay.start(
+            spaces, lanes, wanted.capacity, wanted.prioritized, burn_in, carry, joint=needs.joint, hindsight=hindsight
+        )
     reward_scale = None if needs.scale_rewards is None or not lanes else RewardScale.start(lanes)
-    return Learned(state, replay, reward_scale, keys[1:], own_carry)
+    return Learned(state, replay, reward_scale, keys[1:], own_carry, parts)
 
 
 def widened(learned: Learned, policy: Policy, lanes: int) -> Learned:
@@ -81,23 +105,20 @@ def learn(
     """Gives `learned`, the sum of each loss over the updates, and None. `updates` counts only with replay or logs."""
     needs = algorithm.needs
     if fresh is not None:
-        learned, _, fresh = take_in(algorithm, learned, steps, updates, fresh, lanes)
+        learned, _, fresh = take_in(algorithm, learned, steps, updates, fresh, lanes, logs)
 
     @jax.jit  # So that it is traced once, though it is called for its shapes too.
     def update(learned: Learned) -> tuple[Learned, Losses]:
         streams, replay = {"fresh": fresh}, learned.replay
         if wanted := needs.replayed:
-            keys = [as_key(learned.keys[1] + np.array([0, number], np.uint32)) for number in range(1 + len(logs))]
-            draws = [
-                own.replay.sample(key, own.rows, wanted.length)[0] for own, key in zip(logs, keys[1:], strict=True)
-            ]
+            draws, streams = _logged(learned, logs, wanted), {}
+            if needs.demonstrations:
+                draws, streams = [], {"demonstrations": _joined(draws)}
             if replay:
-                rows, beta = wanted.batch - sum(own.rows for own in logs), value_at(wanted.beta, steps)
-                drawn, index = replay.sample(keys[0], rows, wanted.length, beta)
+                rows, beta = wanted.batch - sum(own.valid.shape[1] for own in draws), value_at(wanted.beta, steps)
+                drawn, index = replay.sample(_key(learned, 0), rows, wanted.length, beta)
                 draws.append(drawn)
-            streams = {
-                "replayed": jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), *draws) if logs else draws[0]
-            }
+            streams["replayed"] = _joined(draws)
         learned, losses, errors = _updated(algorithm, learned, streams, steps)
         if replay and wanted and errors is not None:
             replay = replay.prioritize(index, errors, wanted.alpha)
@@ -118,26 +139,28 @@ def learn(
 def learn_from_draws(
     algorithm: Algorithm, learned: Learned, steps: Array, updates: Array, draws: Trajectory
 ) -> tuple[Learned, Losses, Any]:
-    """From a replay that is elsewhere: an update on each of the first of the stacked `draws`. Gives their errors."""
+    """From a replay that is elsewhere: an update on each of the stacked `draws`. Gives their errors too."""
 
-    @jax.jit
-    def update(learned: Learned, number: Array) -> tuple[Learned, Losses, Any]:
-        return _updated(algorithm, learned, {"replayed": jax.tree.map(lambda stack: stack[number], draws)}, steps)
+    def update(learned: Learned, drawn: Any) -> tuple[Learned, Any]:
+        learned, losses, errors = _updated(algorithm, learned, {"replayed": drawn}, steps)
+        return learned, (losses, errors)
 
-    def add_update(number: Array, loop: tuple[Learned, Losses, Any]) -> tuple[Learned, Losses, Any]:
-        learned, losses, errors = update(loop[0], number)
-        errors = jax.tree.map(lambda stack, new: stack.at[number].set(new), loop[2], errors)
-        return learned, jax.tree.map(jnp.add, loop[1], losses), errors
-
-    _, names, errors = jax.eval_shape(update, learned, updates)
-    blank = jax.tree.map(lambda like: jnp.zeros((len(draws.valid), *like.shape), like.dtype), errors)
-    return jax.lax.fori_loop(0, updates, add_update, (learned, dict.fromkeys(names, np.float32(0)), blank))
+    learned, results = jax.lax.scan(update, learned, draws)
+    return learned, jax.tree.map(jnp.sum, results[0]), results[1]
 
 
 def take_in(
-    algorithm: Any, learned: Learned, steps: Array, updates: Array, fresh: Trajectory, lanes: Any
+    algorithm: Any,
+    learned: Learned,
+    steps: Array,
+    updates: Array,
+    fresh: Trajectory,
+    lanes: Any,
+    logs: Sequence[Logged] = (),
 ) -> tuple[Learned, Losses, Trajectory]:
     """Gives the rows ready to learn from or to store. If they are of only some lanes, `lanes` says which."""
+    needs, fresh = algorithm.needs, algorithm.policy(learned.algorithm).paid(fresh)
+    learned, fresh = _with_parts(needs, learned, fresh, logs, steps)
     if lanes is None:
         learned, fresh = _prepared(algorithm, learned, fresh)
     else:
@@ -146,7 +169,13 @@ def take_in(
         learned, fresh = _prepared(algorithm, _with_lanes(learned, *some), fresh)
         every = jax.tree.map(lambda column, new: column.at[lanes].set(new, mode="drop"), every, _by_lane(learned))
         learned = _with_lanes(learned, *every)
-    if algorithm.needs.replayed:
+    if exploration := needs.exploration:
+        agents, policy = apart(fresh) if needs.joint else fresh, algorithm.policy(learned.algorithm)
+        spread = exploration.next_spread(
+            policy, *flatten((agents.observation, agents.valid)), steps, _key(learned, _EXPLORING)
+        )
+        learned = learned._replace(algorithm=with_policies(learned.algorithm, lambda own: replace(own, spread=spread)))
+    if needs.replayed:
         if hasattr(algorithm, "priorities") and fresh.error is None:
             fresh = fresh._replace(error=algorithm.priorities(algorithm.policy(learned.algorithm), fresh))
         if hasattr(algorithm, "observe"):
@@ -155,9 +184,41 @@ def take_in(
 
 
 def _updated(algorithm: Algorithm, learned: Learned, streams: Any, steps: Array) -> tuple[Learned, Losses, Any]:
+    parts = list(zip(algorithm.needs.rewards, learned.parts, strict=True))
+    for part, own in parts if "replayed" in streams else ():  # What is novel changes, so it is judged at each draw.
+        streams = {name: rows._replace(reward=part.rewards(own, rows, steps)) for name, rows in streams.items()}
     state, losses, errors = algorithm.update(learned.algorithm, streams, steps, as_key(learned.keys[0]))
+    losses = losses | {name: figure for _, own in parts for name, figure in own.figures.items()}
     losses = {name: jnp.asarray(value, jnp.float32) for name, value in losses.items()}
     return learned._replace(algorithm=state, keys=learned.keys + np.array([1, 0], np.uint32)), losses, errors
+
+
+def _with_parts(
+    needs: Needs, learned: Learned, fresh: Trajectory, logs: Sequence[Logged], steps: Array
+) -> tuple[Learned, Trajectory]:
+    """The reward parts learn from new rows. Replay keeps the environment's rewards."""
+    states, rewarded = [], fresh
+    for number, (part, state) in enumerate(zip(needs.rewards, learned.parts, strict=True)):
+        shown = needs.demonstrations and _joined(_logged(learned, logs, needs.demonstrations))
+        state, rewards = part.update(
+            state, rewarded, shown, steps, jax.random.fold_in(_key(learned, _PARTS + number), steps.astype(jnp.uint32))
+        )
+        states.append(state)
+        rewarded = rewarded._replace(reward=rewards)
+    return learned._replace(parts=tuple(states)), fresh if needs.replayed else rewarded
+
+
+def _logged(learned: Learned, logs: Sequence[Logged], wanted: Replayed) -> list[Trajectory]:
+    return [own.replay.sample(_key(learned, number), own.rows, wanted.length)[0] for number, own in enumerate(logs, 1)]
+
+
+def _joined(draws: list[Trajectory]) -> Trajectory:
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), *draws) if len(draws) > 1 else draws[0]
+
+
+def _key(learned: Learned, purpose: int) -> Array:
+    """Replay's is 0, and the logs' follow it."""
+    return as_key(learned.keys[1] + np.array([0, purpose], np.uint32))
 
 
 def _by_lane(learned: Learned) -> tuple[Any, Any]:
@@ -184,7 +245,6 @@ def _prepared(algorithm: Algorithm, learned: Learned, fresh: Trajectory) -> tupl
                 jax.vmap(where_lanes, (0, 0, None))(agents.valid, before, blank), fresh.observation["status"].shape[2]
             )
         fresh, learned = fresh._replace(carry=before), learned._replace(carry=jax.tree.map(lambda x: x[-1], after))
-    fresh = policy.paid(fresh)
     if learned.reward_scale is not None and needs.scale_rewards is not None:
         reward_scale, fresh = learned.reward_scale.apply(fresh, needs.scale_rewards)
         learned = learned._replace(reward_scale=reward_scale)
