@@ -36,7 +36,8 @@ def main():
             command = [python_for(library), HERE / "timers" / script, *arguments]
             servers[library] = stack.enter_context(subprocess.Popen(command, **pipes))
         print(
-            f"| steps a second | {' | '.join(servers)} | over the fastest | over Tianshou |\n{'|---' * (len(servers) + 3)}|"
+            f"| steps a second | {' | '.join(servers)} | over the fastest | over Tianshou |"
+            f"\n{'|---' * (len(servers) + 3)}|"
         )
         for name in options.names:
             among = [library for library in servers if library in ("paceline", *RIVALS[name].peers)]

@@ -1,14 +1,20 @@
+import gc
 import importlib.metadata
 import importlib.util
 import os
+import tempfile
 
 import pytest
 
+COMPILED = tempfile.TemporaryDirectory(prefix="paceline-compiled-")  # Many tests compile the same programs.
 os.environ |= {
+    "JAX_COMPILATION_CACHE_DIR": COMPILED.name,
+    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.03",
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "DO_NOT_TRACK": "true",
+    "JAX_TRACEBACK_IN_LOCATIONS_LIMIT": "0",  # Only profilers read them, and they slow tracing.
     "SDL_VIDEODRIVER": "dummy",
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # Several processes share any GPU.
     "XLA_FLAGS": os.environ.get("XLA_FLAGS", "") + " --xla_gpu_deterministic_ops=true",
@@ -16,6 +22,7 @@ os.environ |= {
 # Most of the suite's time goes on compiling, which XLA's older code generator does a quarter sooner.
 if importlib.metadata.version("jaxlib").startswith("0.10."):
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false --xla_llvm_disable_expensive_passes=true"
+gc.set_threshold(50_000, 20, 20)  # Tracing makes many small objects.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Each worker and actor would compile the package again.
 for name in ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME", "WANDB_PROJECT"):
     os.environ.pop(name, None)

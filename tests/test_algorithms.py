@@ -1,5 +1,6 @@
 """Each algorithm's maths, against losses and values that are worked out by hand."""
 
+import itertools
 import math
 from dataclasses import replace
 from statistics import NormalDist
@@ -264,22 +265,29 @@ def test_a_seed_repeats_and_its_neighbour_differs(name):
 def test_presets_learn_on_four_of_five_seeds(name, env, goal, steps):
     evaluation = Evaluation(every=steps // 20, episodes=20)
     trainers = (Trainer(**preset(name, env), seed=seed, evaluation=evaluation, loggers=[]) for seed in range(5))
-    assert sum(trainer.train(steps, stop_at=goal).evaluation.return_mean >= goal for trainer in trainers) >= 4
+    reached = (trainer.train(steps, stop_at=goal).evaluation.return_mean >= goal for trainer in trainers)
+    assert 4 in itertools.accumulate(reached)  # Stops at the fourth.
+
+
+@pytest.mark.parametrize(("name", "env", "goal"), [("trpo", "CartPole-v1", 475), ("psrl", "paceline/Chain-v0", 1)])
+def test_quick_presets_learn_on_two_of_three_seeds(name, env, goal):
+    options = {"evaluation": Evaluation(every=2_000, episodes=10), "loggers": []}
+    reports = [Trainer(**preset(name, env), seed=seed, **options).train(50_000, stop_at=goal) for seed in range(3)]
+    assert sum(report.evaluation.return_mean >= goal for report in reports) >= 2
 
 
 @pytest.mark.parametrize(("name", "task"), [(name, task) for name, tasks in PRESETS.items() for task in tasks])
 def test_every_preset_fits_its_task(name, task):
-    if "/" in task:
+    if task.startswith(("mpe/", "classic/")):
         with Trainer(**preset(name, task) | {"envs": 1}) as trainer:
             assert trainer.policies["default"]
         return
-    env = (
-        "ALE/Pong-v5" if task == "Atari" else f"{task}-v{gymnasium.envs.registration.find_highest_version(None, task)}"
-    )
+    version = gymnasium.envs.registration.find_highest_version(None, task) or 0
+    env = "ALE/Pong-v5" if task == "Atari" else f"{task}-v{version}"
     arguments = preset(name, env)
-    if name in ("iql", "td3bc", "cql"):
+    if (needs := arguments["algorithm"].needs).logged or needs.demonstrations:
         arguments["data"] = Dataset(Collector(env, Trainer(SMALL["ppo"], env).agent).collect(episodes=1).episodes)
-    elif name != "ppo":
+    elif needs.replayed:
         arguments["algorithm"] = replace(arguments["algorithm"], capacity=1000)
     with Trainer(**arguments | {"envs": 1}) as trainer:
         assert trainer.agent.action_space == gymnasium.make(env).action_space

@@ -8,8 +8,10 @@ from dataclasses import fields
 from pathlib import Path
 
 import pytest
+from test_contract import ONLINE
 
 import paceline
+from paceline.algorithms.registry import ALGORITHMS
 from paceline.cli import main
 
 ROOT = Path(__file__).parent.parent
@@ -33,12 +35,21 @@ def test_a_pages_examples_run_and_its_links_lead_somewhere(page, monkeypatch):
                     assert main(shlex.split(line, comments=True)[1:]) == 0, line
 
 
-@pytest.mark.parametrize("name", ["PPO", "DQN", "SAC", "QMIX", "SelfPlay"])
+def listed_settings(name):
+    """With those of the page that this one builds on."""
+    text = (ROOT / f"docs/{name}.md").read_text().partition("\n## " if name == "policies" else "\0")[0]
+    base = re.search(r"has (?:the )?\[[^]]*settings[^]]*\]\((?:\.\./(policies)|(\w+))\.md\)(, but not [^.]*)?", text)
+    inherited = listed_settings(base[1] or f"algorithms/{base[2]}") if base else {}
+    inherited = {key: value for key, value in inherited.items() if f"`{key}`" not in (base[3] or "")}
+    return inherited | dict(re.findall(r"^\| `(\w+)` \| `([^`]+)` \|", text, re.MULTILINE))
+
+
+@pytest.mark.parametrize("name", [*ONLINE, "qmix", "self-play"])
 def test_an_algorithms_page_has_its_true_defaults(name):
-    pages = {"QMIX": ["algorithms/qmix", "algorithms/dqn"], "SelfPlay": ["self-play"]}.get(name, [f"algorithms/{name}"])
-    kind, text = getattr(paceline, name), "".join((ROOT / f"docs/{page.lower()}.md").read_text() for page in pages)
-    text += "" if name == "SelfPlay" else (ROOT / "docs/policies.md").read_text().partition("\n## ")[0]
-    listed = dict(re.findall(r"^\| `(\w+)` \| `([^`]+)` \|", text, re.MULTILINE))
+    kind, listed = (
+        ALGORITHMS.get(name, paceline.SelfPlay),
+        listed_settings(f"algorithms/{name}" if name in ALGORITHMS else name),
+    )
     assert listed.keys() == {field.name for field in fields(kind)}
     assert kind(**{key: value.strip("'") for key, value in listed.items()}) == kind()
 

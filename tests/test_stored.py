@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from stored.write import RUNS
 
-from paceline import Trainer, load
+from paceline import Dataset, Trainer, load, read
 
 
 @pytest.mark.parametrize("folder", sorted(Path(__file__).parent.glob("stored/format-*/*")), ids=lambda path: path.name)
@@ -27,3 +27,14 @@ def test_a_stored_run_goes_on_as_it_would_have(folder, rerun, caplog):
     agent.observation_space.seed(0)
     given = agent.observation_space.sample(), False, [1, 0, 1] if "masks" in folder.name else None
     assert agent.act(*given) == pytest.approx(expected.act(*given), abs=1e-4)
+
+
+def test_a_stored_dataset_opens_whole_and_a_run_on_it_goes_on_as_it_would_have():
+    folder = Path(__file__).parent / "stored/dataset-1"
+    data = read(folder / "pendulum.parquet")
+    assert data.stats.returns == pytest.approx((-42.9034019, -9.5038036)) and data.stats.lengths == (5, 5)
+    assert all(episode.truncated and (episode.actions == 0.5).all() for episode in data)
+    trainer = Trainer.resume(shutil.copytree(folder / "td3bc", "run"), data=Dataset(data.episodes))
+    trainer.train(9)
+    for key, array in load("run/later").weights().items():
+        assert trainer.agent.weights()[key] == pytest.approx(array, rel=1e-4, abs=1e-5), key

@@ -79,7 +79,7 @@ def serve(build):
         rival = RIVALS[name]
         if name not in built:
             built = {name: build(name, rival)}
-            for _ in range(5):  # Past warm-up and compilation.
+            for _ in range(8):  # Past warm-up and compilation, which SBX repeats for each phase of a delayed actor.
                 built[name]()
         rounds, started = 0, time.perf_counter()
         while (passed := time.perf_counter() - started) < float(seconds):

@@ -60,7 +60,7 @@ def on_policy(name, body, actions):
 
         def disc(self, batch):
             return self.disc_net(
-                torch.as_tensor(np.c_[batch.obs, np.eye(2)[np.asarray(batch.act)]], dtype=torch.float32)
+                torch.as_tensor(np.c_[batch.obs, np.eye(2)[np.asarray(batch.act, int)]], dtype=torch.float32)
             )
 
     seen, flags = np.random.default_rng(0).normal(size=(5_000, 4)), np.zeros(5_000, bool)

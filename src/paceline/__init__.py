@@ -97,7 +97,7 @@ if TYPE_CHECKING:
     from paceline.train.seeds import train_seeds as train_seeds
     from paceline.train.trainer import Trainer as Trainer
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 _NAMES = {
     "algorithms.a2c": "A2C",

@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 
 sys.path.append(str(Path(__file__).parent.parent))
 
+from games import Race
 from gymnasium.spaces import Discrete
 from toys import SMALL, UNIT, Masked, Screen
 
@@ -33,6 +34,7 @@ RUNS = {
     "gru-masks": (replace(SMALL["dqn"], memory="gru", **_SEEING), partial(Masked, UNIT, Discrete(3), "info")),
     "lstm-beta": (replace(TINY, memory="lstm", distribution="beta", **_SEEING), "Pendulum-v1"),
     "attention-compiled": (replace(TINY, memory="attention", **_SEEING), "gymnax/CartPole-v1"),
+    "game": (TINY, Race),
 }
 
 if __name__ == "__main__":

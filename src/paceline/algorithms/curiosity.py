@@ -44,7 +44,7 @@ class Curiosity(Call):
     learning_rate: float = setting(1e-3, "Adam's step size", at_least=0)
     hidden: tuple[int, ...] = setting((64, 64), "layer widths of its networks", at_least=1)
     features: int = setting(32, "width of the vectors that are predicted", at_least=1, at_most=8_192)
-    minibatch: int = setting(256, "most rows in a gradient step; each new row is used once", at_least=1)
+    minibatch: int = setting(64, "most rows in a gradient step; each new row is used once", at_least=1)
 
     def init(self: Any, spaces: Spaces, key: PRNGKeyArray) -> State:
         rng = generator(key)

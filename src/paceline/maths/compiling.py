@@ -42,6 +42,11 @@ def jit(function: Callable[..., Any], size: Size, **options: Any) -> Callable[..
     return jax.jit(precisely, **options)
 
 
+def computed_once(values: Any) -> Any:
+    """XLA would work a small array out again for each element of a large one that reads it, but not out of a branch."""
+    return jax.lax.cond(values.ravel()[0] < float("inf"), lambda same: same, lambda same: -same, values)
+
+
 def split_rows(tree: Any) -> Any:
     """With several learners, each works on its share of the first axis. The compiler then sums their gradients."""
     return _placed(tree, *jax.sharding.get_abstract_mesh().axis_names)

@@ -64,6 +64,11 @@ class Implicit(eqx.Module):
         self.proposal = Dense(sizes[-1], architecture.atoms, rng, 0.01) if architecture.head == "fractions" else None
         self.architecture, self.spaces = architecture, spaces
 
+    @property
+    def passes(self) -> int:
+        """What a row costs, in passes through its weights. The work between the products outweighs those."""
+        return 12 * self.architecture.atoms
+
     def outcomes(self, vector: Vector, fractions: Float[Array, "#batch atom"]) -> Outcomes:
         embedded = jax.nn.relu(
             self.embedding(_cos_pi(fractions[..., None] * np.arange(COSINES, dtype=np.float32)))

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from paceline.maths.compiling import computed_once
 from paceline.networks.mlp import ACTIVATIONS, MLP, Activation
 
 
@@ -35,7 +36,7 @@ class NoisyMLP(eqx.Module):
         if self.noise is None:
             return self.mean(x)
         noise = (jnp.sign(self.noise) * jnp.sqrt(jnp.abs(self.noise))).reshape(len(self.noise), *[1] * (x.ndim - 2), -1)
-        pieces = iter(jnp.split(noise, np.cumsum(list(pairwise(self.sizes)))[:-1], axis=-1))
+        pieces = iter(jnp.split(computed_once(noise), np.cumsum(list(pairwise(self.sizes)))[:-1], axis=-1))
         layers = zip(self.mean.weights, self.mean.biases, self.weight_spreads, self.bias_spreads, strict=True)
         for depth, (weight, bias, spread, bias_spread) in enumerate(layers):
             x, into, out = ACTIVATIONS[self.mean.activation](x) if depth else x, next(pieces), next(pieces)

@@ -62,7 +62,8 @@ class Packed:
     @property
     def work(self) -> int:
         """Roughly, the products for one row: a convolution's kernel is used at hundreds of places."""
-        return sum(math.prod(shape) * (100 if len(shape) == 4 else 1) for _, shape in self.packing.shapes)
+        products = sum(math.prod(shape) * (100 if len(shape) == 4 else 1) for _, shape in self.packing.shapes)
+        return products * getattr(self.outline.head if isinstance(self.outline, Layered) else self.outline, "passes", 1)
 
     @property
     def module(self) -> Any:

@@ -42,6 +42,8 @@ _SPREAD = _preset(
 
 _CARTPOLE_Q = {"learning_rate": Linear(1e-3, 1e-4, 100_000), "target_sync_updates": 100}
 _CARTPOLE_EPSILON = _CARTPOLE_Q | {"epsilon": Linear(1.0, 0.04, 10_000)}
+_CARTPOLE_QUANTILES = {"hidden": (64, 64), "atoms": 8, "dueling": True, "n_step": 5, "learning_rate": 2e-3}
+_CARTPOLE_QUANTILES |= {"target_sync_updates": 100, "epsilon": Linear(1.0, 0.2, 10_000)}
 _CARTPOLE_SUPPORT = {"v_min": 0, "v_max": 100}
 _PENDULUM = {"hidden": (64, 64), "learning_rate": 2e-3, "gamma": 0.98, "tau": 0.02, "warmup": 200, "capacity": 100_000}
 _CARTPOLE_PPO = {"rollout": 32, "minibatch": 256, "epochs": 20, "gamma": 0.98, "gae_lambda": 0.8}
@@ -59,7 +61,6 @@ SELF_PLAY = _self_play(1_000_000, normalize_observations=True)  # For PPO on a g
 PRESETS: dict[str, dict[str, Preset]] = {
     "ppo": {
         "CartPole": _preset(100_000, 8, **_CARTPOLE_PPO),
-        "paceline/Chain": _preset(200_000, 8, rollout=64, epochs=4, curiosity="RND()"),
         "Acrobot": _preset(200_000, 16, rollout=128, epochs=4, gae_lambda=0.94),
         "MountainCar": _preset(1_000_000, 16, rollout=16, epochs=4, gae_lambda=0.98),
         "MountainCarContinuous": _preset(200_000, 8, rollout=256, gamma=0.999, initial_std=2.0, entropy_weight=0.01),
@@ -95,13 +96,10 @@ PRESETS: dict[str, dict[str, Preset]] = {
     **{name: {"CartPole": _preset(200_000, 8)} for name in ("npg", "trpo")},
     "c51": {"CartPole": _preset(100_000, 4, **_CARTPOLE_EPSILON, **_CARTPOLE_SUPPORT)},
     "rainbow": {"CartPole": _preset(100_000, 4, **_CARTPOLE_Q, **_CARTPOLE_SUPPORT)},
-    **{
-        name: {"CartPole": _preset(100_000, 4, **_CARTPOLE_EPSILON, hidden=(64, 64), atoms=16)}
-        for name in ("qrdqn", "iqn", "fqf")
-    },
+    **{name: {"CartPole": _preset(100_000, 4, **_CARTPOLE_QUANTILES)} for name in ("qrdqn", "iqn", "fqf")},
     "bdq": {"Pendulum": _preset(60_000, 4, learning_rate=1e-3, gamma=0.98, target_sync_updates=100)},
     "pqn": {"CartPole": _preset(500_000, 16)},
-    "dqfd": {"CartPole": _preset(100_000, 4, **_CARTPOLE_Q)},
+    "dqfd": {"CartPole": _preset(100_000, 4, **_CARTPOLE_Q, epsilon=0.1)},
     "gail": {"CartPole": _preset(200_000, 8, **_CARTPOLE_PPO)},
     "psrl": {"paceline/Chain": _preset(50_000, 1, rollout=40)},
     "discretesac": {"CartPole": _preset(100_000, 4, learning_rate=1e-3, tau=0.02, n_step=3, capacity=100_000)},
@@ -114,6 +112,17 @@ PRESETS: dict[str, dict[str, Preset]] = {
     "mappo": {"mpe/simple_spread": _SPREAD},
     "dqn": {
         "CartPole": _preset(100_000, 4, **_CARTPOLE_EPSILON),
+        "paceline/Chain": _preset(
+            100_000,
+            8,
+            curiosity="RND(minibatch=32)",
+            hidden=(64,),
+            gamma=0.95,
+            epsilon=0.03,
+            learning_rate=1e-3,
+            target_sync_updates=50,
+            updates_per_step=0.125,
+        ),
         "paceline/BitFlip": _preset(
             200_000,
             16,

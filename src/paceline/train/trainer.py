@@ -294,6 +294,7 @@ class Trainer:
         rounds = self._run(steps, stop_at, until=steps if ahead else 0)
         self._stop_iterating()
         self._rounds = weakref.ref(rounds)
+        weakref.finalize(rounds, _end_at_exit, self._rounds)
         return rounds
 
     def _run(self, steps: int, stop_at: float | None, *, until: int | None) -> Generator[Report, None, None]:
@@ -386,6 +387,12 @@ class Trainer:
                 "This trainer is partway through a round, or failed there. Call this between rounds (in "
                 "on_train_result); after a failure, use Trainer.resume or reset."
             )
+
+
+def _end_at_exit(reference: Any) -> None:
+    """One that is still suspended saves now, while Python's modules are there to do it."""
+    if (rounds := reference()) and not rounds.gi_running:
+        rounds.close()
 
 
 def _open(config: RunConfig, state: dict[str, Any] | None = None, owner: str = "") -> Any:
