@@ -51,7 +51,7 @@ QUICK = {
 
 
 def quick(name, **others):
-    others = ({"exploration": "GaussianNoise(0.5)"} if name in ("ddpg", "td3") else {}) | others  # To see the curve.
+    others = ({"exploration": "GaussianNoise(0.5)"} if name in CONTINUOUS else {}) | others  # To see the curve.
     own = {field.name for field in fields(ALGORITHMS[name])}
     return ALGORITHMS[name](**{key: value for key, value in (QUICK | others).items() if key in own})
 

@@ -336,7 +336,7 @@ def test_a_damaged_pickle_gives_data_or_a_cause(place, byte, protocol):
     data = bytearray(pickle.dumps(np.arange(3.0), protocol))
     data[place % len(data)] = byte
     try:
-        assert isinstance(unpack(packed(bytes(data))), np.ndarray | bytes | bytearray | str | tuple | int | None)
+        assert isinstance(unpack(packed(bytes(data))), np.ndarray | bytes | bytearray | str | tuple | int | float | None)
     except ValueError as error:
         assert str(error)
 
