@@ -6,6 +6,7 @@ import runpy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -100,7 +101,8 @@ def test_the_best_goes_by_the_reference_and_then_by_beating_the_standing_best(mo
         stats = Stats.of(10, [1] * match.wins + [-1] * match.losses, [1] * 10)
         return replace(stats, matches={seating.lineup(0, 0).opponent: match})
 
-    monkeypatch.setattr(Referee, "_play", play)
+    monkeypatch.setattr(Referee, "_sample", play)
+    monkeypatch.setattr(Referee, "_tracker", lambda self: SimpleNamespace(summarize=lambda stats: stats))
     bests, reports = [], []
     for steps in range(0, 448, 64):
         trainer = Trainer(PPO_, Race, self_play=True, evaluation=Evaluation(64), out="run", resume=True, **QUIET)
