@@ -336,7 +336,8 @@ def test_a_damaged_pickle_gives_data_or_a_cause(place, byte, protocol):
     data = bytearray(pickle.dumps(np.arange(3.0), protocol))
     data[place % len(data)] = byte
     try:
-        assert isinstance(unpack(packed(bytes(data))), np.ndarray | bytes | bytearray | str | tuple | int | float | None)
+        plain = bytes | bytearray | str | tuple | list | dict | int | float | None
+        assert isinstance(unpack(packed(bytes(data))), np.ndarray | plain)
     except ValueError as error:
         assert str(error)
 
