@@ -9,13 +9,10 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from paceline.cluster.settings import Cluster
 from paceline.errors import PacelineError, how_to_install, log
-
-if TYPE_CHECKING:
-    pass
 
 _SECONDS_BEFORE_SAYING = 15
 _HOW_TO_START = "Start one with `ray start --head`, and run this on one of its nodes."

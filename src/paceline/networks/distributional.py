@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from paceline.data.spaces import Spaces
 from paceline.maths.quantiles import midpoints
 from paceline.networks.mlp import ACTIVATIONS, Dense
-from paceline.networks.values import Vector, combinations, greedy
+from paceline.networks.values import Vector, action_values, combinations, greedy
 
 Outcomes = Float[Array, "batch action atom"]
 COSINES = 64
@@ -36,7 +36,9 @@ class Atoms(eqx.Module):
         return np.linspace(*self.architecture.support, self.architecture.atoms, dtype=np.float32)  # type: ignore[call-overload]
 
     def outcomes(self, vector: Vector) -> Outcomes:
-        return _joined(self.mlp(vector).reshape(len(vector), -1, self.architecture.atoms), self.architecture.dueling)
+        return action_values(
+            self.mlp(vector).reshape(len(vector), -1, self.architecture.atoms), self.architecture.dueling
+        )
 
     def __call__(self, vector: Vector) -> Any:
         outcomes = self.outcomes(vector)
@@ -73,7 +75,9 @@ class Implicit(eqx.Module):
         embedded = jax.nn.relu(
             self.embedding(_cos_pi(fractions[..., None] * np.arange(COSINES, dtype=np.float32)))
         )  # Eq. 4.
-        return _joined(self.mlp(self._state(vector)[:, None] * embedded).swapaxes(1, 2), self.architecture.dueling)
+        return action_values(
+            self.mlp(self._state(vector)[:, None] * embedded).swapaxes(1, 2), self.architecture.dueling
+        )
 
     def widths(self, vector: Vector) -> Float[Array, "batch atom"]:
         """Of the proposed stretches of [0, 1]. They do not train the layers before them."""
@@ -87,11 +91,6 @@ class Implicit(eqx.Module):
 
     def _state(self, vector: Vector) -> Vector:
         return vector if self.trunk is None else ACTIVATIONS[self.architecture.activation](self.trunk(vector))
-
-
-def _joined(streams: Outcomes, dueling: bool) -> Outcomes:
-    """A value and advantages, atom by atom (Hessel et al., 2018)."""
-    return streams[:, :1] + streams[:, 1:] - streams[:, 1:].mean(1, keepdims=True) if dueling else streams
 
 
 def _cos_pi(x: Array) -> Array:

@@ -36,12 +36,16 @@ class QNetwork(eqx.Module):
         self.architecture, self.spaces = architecture, spaces
 
     def __call__(self, vector: Vector) -> "Greedy | Combined":
-        values = self.mlp(vector)
-        if self.architecture.head == "dueling":
-            # Wang et al., 2016, eq. 9. Unlike the paper, the two streams share every hidden layer.
-            value, advantages = values[:, :1], values[:, 1:]
-            values = value + advantages - advantages.mean(1, keepdims=True)
-        return greedy(values, self.spaces)
+        return greedy(action_values(self.mlp(vector), self.architecture.head == "dueling"), self.spaces)
+
+
+def action_values(outputs: Array, dueling: bool) -> Array:
+    """With `dueling`, axis 1 is a value and then advantages (Wang et al., 2016, eq. 9), for each of any atoms.
+
+    Unlike the paper, the two streams share every hidden layer.
+    """
+    value, advantages = outputs[:, :1], outputs[:, 1:]
+    return value + advantages - advantages.mean(1, keepdims=True) if dueling else outputs
 
 
 class Combined(NamedTuple):
